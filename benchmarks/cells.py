@@ -18,8 +18,8 @@ from benchmarks.metrics import score_partition
 from benchmarks.runner import Job, chosen, grid, timed
 from benchmarks.vaes import CascadeVAE, JointVAE
 from scvi_cplmix import RECIPES, CplMixVI
-from scvi_cplmix.core.projection import Projection
-from scvi_cplmix.core.seeding import seeded
+from scvi_cplmix._features.projection import Projection
+from scvi_cplmix._seeding import seeded
 
 SUITE = [
     "baron_human1",
@@ -86,13 +86,6 @@ def _scvi_then_leiden(task: Task) -> np.ndarray:
     return baselines.Leiden(latent, task.seed).at()
 
 
-def _start(task: Task) -> np.ndarray:
-    """The tiles that training starts from."""
-    model = task.model()
-    features = model._features(None)
-    return model._curriculum(features, features.training_rows(), 2).guide.argmax(1).numpy()
-
-
 def _shuffled(task: Task) -> np.ndarray:
     """The default on the cells in another order, which changes the start too."""
     order = np.random.default_rng(task.seed).permutation(task.adata.n_obs)
@@ -128,7 +121,6 @@ METHODS: dict[str, Callable[[Task], np.ndarray | CplMixVI]] = {
     ),
     "jointvae": partial(_on_log_cpm, JointVAE),
     "cascadevae": partial(_on_log_cpm, CascadeVAE),
-    "start": _start,
     "one_step": lambda task: task.trained({"max_steps": 1}),
     "no_coupling": lambda task: task.trained(recipe=replace(DEFAULT, coupling_weight=0)),
     "identity_augmenter": lambda task: task.trained(recipe=replace(DEFAULT, augmenter="identity")),

@@ -18,11 +18,11 @@ from benchmarks.images import data, geometry, models
 from benchmarks.metrics import score_partition
 from benchmarks.runner import Job
 from scvi_cplmix import pl
-from scvi_cplmix.core.augmenter import NeighbourAugmenter
-from scvi_cplmix.core.mixture import CoupledMixture
-from scvi_cplmix.core.neighbours import nearest_neighbours, random_walk
-from scvi_cplmix.core.recipe import RECIPES
-from scvi_cplmix.core.seeding import seeded
+from scvi_cplmix._config import RECIPES
+from scvi_cplmix._nn.augmenter import NeighbourAugmenter
+from scvi_cplmix._nn.mixture import Mixture
+from scvi_cplmix._partition.neighbours import nearest_neighbours, random_walk
+from scvi_cplmix._seeding import seeded
 from scvi_cplmix.pl._augmenter import same_type_partners
 
 PRIORS = {"uniform": [0.25] * 4, "skewed": [0.7, 0.15, 0.1, 0.05]}
@@ -76,9 +76,7 @@ def arms_and_confidence(options: Namespace) -> Finding:
     return figure, pd.DataFrame(rows, columns=["prior", "copies", "arms", "log_p", "accuracy"])
 
 
-def _traversal(
-    ax: Axes, mixture: CoupledMixture, centres: Tensor, steps: Tensor, rows: Tensor
-) -> None:
+def _traversal(ax: Axes, mixture: Mixture, centres: Tensor, steps: Tensor, rows: Tensor) -> None:
     """One row of images for each type in `rows`, from one step down to one step up."""
     places = torch.linspace(-1, 1, 9)[:, None]
     states = (centres[:, None] + places * steps[:, None]).flatten(0, 1)

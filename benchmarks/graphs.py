@@ -19,8 +19,8 @@ from benchmarks import baselines
 from benchmarks.cells import codes
 from benchmarks.runner import Job, task_grid, timed
 from scvi_cplmix import CplMixVI
-from scvi_cplmix.core.forests import forest_weights
-from scvi_cplmix.core.graph_prior import CORRELATION
+from scvi_cplmix._graph.forests import forest_weights
+from scvi_cplmix._graph.prior import CORRELATION
 
 N_NEIGHBOURS = 6
 N_STATES = 20

@@ -11,16 +11,15 @@ from unittest.mock import patch
 import anndata
 import h5py
 import numpy as np
-import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.cells import METHODS, Task, codes
 from benchmarks.metrics import score_partition
 from benchmarks.runner import Job, task_grid, timed
 from scvi_cplmix import CplMixVI, datasets
-from scvi_cplmix._features import Features
-from scvi_cplmix._simulation import Planted
-from scvi_cplmix.core.curriculum import Curriculum
+from scvi_cplmix._data.simulation import Planted
+from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.catalogue import Catalogue
+from scvi_cplmix._train.schedule import Schedule
 
 REAL = ["baron_human1", "pbmc_facs", "mop_10x"]
 ON_DISK = {f"disk_{n // 1000}k": n for n in (20_000, 100_000, 200_000, 1_000_000)}
@@ -37,10 +36,10 @@ ARMS = {"cplmix": 2, "arms_1": 1, "arms_5": 5}
 DISK_SHARES = [0.999 / 19] * 19 + [0.001]
 STAGES = {
     "setup": (CplMixVI, "setup_anndata"),
-    "features": (Features, "fit"),
-    "start": (Curriculum, "__init__"),
-    "revision": (Curriculum, "revise"),
-    "catalogue": (CplMixVI, "_conclude"),
+    "features": (CellReader, "fit"),
+    "start": (Schedule, "__init__"),
+    "revision": (Schedule, "revise"),
+    "catalogue": (Catalogue, "compile"),
     "labelling": (CplMixVI, "get_cell_type_assignments"),
 }
 
@@ -88,29 +87,6 @@ def stage_seconds() -> Iterator[Counter[str]]:
         yield seconds
 
 
-def step_efficiency(model: CplMixVI, n_steps: int = 100) -> dict[str, float]:
-    """A step's arithmetic, as a share of what large float32 matrix products reach here."""
-    features = model._features(None)
-    curriculum = model._curriculum(features, features.training_rows(), 256)
-    optimizer = curriculum.optimizer(0.0)[0]
-
-    def step() -> None:
-        optimizer.zero_grad()
-        curriculum.step()[0].backward()
-        optimizer.step()
-
-    with FlopCounterMode(display=False) as counter:
-        step()
-    step_seconds = timed(lambda: [step() for _ in range(n_steps)])[1] / n_steps
-    square = torch.rand(2048, 2048)
-    peak = 2 * 2048**3 / min(timed(lambda: square @ square)[1] for _ in range(3))
-    return {
-        "step_ms": 1000 * step_seconds,
-        "peak_gflops": peak / 1e9,
-        "share_of_peak": counter.get_total_flops() / step_seconds / peak,
-    }
-
-
 def jobs(options: Namespace) -> list[Job]:
     """Each job with the methods that it is compared with."""
     methods_of = {name: ["cplmix", "scvi_leiden"] for name in REAL}
@@ -151,6 +127,4 @@ def measure(options: Namespace, job: Job) -> dict[str, float]:
         scores["rare_f1"] = 2 * (rare & found).sum() / (rare.sum() + found.sum())
         query = anndata.read_h5ad(_atlas_path(options, job.dataset), "r")
         scores["new_cells_per_second"] = query.n_obs / timed(lambda: codes(model, adata=query))[1]
-    elif job.dataset in ("baron_human1", "paper_size"):
-        scores |= step_efficiency(model)
     return scores

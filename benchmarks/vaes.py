@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Distribution, Normal
 from torch.nn.functional import gumbel_softmax
 
-from scvi_cplmix.core.arms import normal, state_divergence, type_divergence
-from scvi_cplmix.core.dense_arms import squared_error
+from scvi_cplmix._nn.arms import normal, state_divergence, type_divergence
+from scvi_cplmix._nn.dense_arms import squared_error
 
 Likelihood = Callable[[Tensor], Distribution]
 IMAGE_WIDTHS = (256, 256)

@@ -10,7 +10,7 @@ import pytest
 from scvi.model.base import BaseModelClass
 from sklearn.metrics import adjusted_rand_score, roc_auc_score, silhouette_score
 
-from scvi_cplmix import RECIPES, CplMixVI, InputError, datasets
+from scvi_cplmix import RECIPES, CplMixVI, InputError, Recipe, datasets
 from tests.helpers import ari, small, trained, untrained
 
 
@@ -140,6 +140,26 @@ def test_scvis_viewers_work(model, capsys):
 def test_bad_options_are_refused(adata, options, message):
     with pytest.raises(InputError, match=message):
         untrained(adata, **options)
+
+
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [
+        ({"arms": "dense"}, "guided=False"),
+        ({"arms": "Linear"}, "one of 'linear', 'dense'"),
+        ({"augmenter": None}, "`augmenter` is one of"),
+        ({"coupling": "kl"}, "`coupling` is one of"),
+        ({"guided": "no"}, "`guided` is one of"),
+        ({"coupling_weight": -1}, "positive number or 0"),
+        ({"learning_rate": float("nan")}, "positive number"),
+        ({"temperature": 0}, "positive number"),
+        ({"batch_size": 1}, "whole number"),
+        ({"n_epochs": 0.5}, "whole number"),
+    ],
+)
+def test_a_recipe_is_checked_when_it_is_made(field, message):
+    with pytest.raises(InputError, match=message):
+        Recipe(**field)
 
 
 def test_steps_out_of_order_are_named(adata):

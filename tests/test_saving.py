@@ -10,11 +10,12 @@ import torch
 from scvi_cplmix import CplMixVI, InputError
 from tests.helpers import assert_same_probabilities, train, trained, untrained
 
-FORMAT_1 = Path(__file__).parent / "data" / "format_1"
+SAVED = sorted((Path(__file__).parent / "saved").iterdir())
 
 
-def test_format_1_opens_whole():
-    model = CplMixVI.load(FORMAT_1, accelerator="cpu")
+@pytest.mark.parametrize("folder", SAVED, ids=lambda folder: folder.name)
+def test_released_formats_open_whole(folder):
+    model = CplMixVI.load(folder, accelerator="cpu")
     adata = model.adata
     model.annotate(key_added="now")
     assert list(adata.obs["now"]) == list(adata.obs["cplmix"])
@@ -24,7 +25,8 @@ def test_format_1_opens_whole():
             adata.obs[f"now_{score}"], adata.obs[f"cplmix_{score}"], atol=1e-3
         )
     np.testing.assert_allclose(adata.obsm["X_now_state"], adata.obsm["X_cplmix_state"], atol=1e-2)
-    assert list(train(model, 5).history["train_loss"].index) == [50, 60, 65]
+    before = list(model.history["train_loss"].index)
+    assert list(train(model, 5).history["train_loss"].index) == [*before, before[-1] + 5]
 
 
 def test_a_fresh_process_gives_the_same_labels(model, tmp_path):
@@ -80,7 +82,7 @@ def test_other_files_are_refused(model, tmp_path):
         CplMixVI.load(tmp_path)
     model.save(tmp_path, overwrite=True)
     content = torch.load(tmp_path / "model.pt", weights_only=True)
-    content["attr_dict"]["format_version_"] = 2
+    content["attr_dict"]["format_version_"] = 99
     torch.save(content, tmp_path / "model.pt")
-    with pytest.raises(InputError, match="format version 2"):
+    with pytest.raises(InputError, match="format version 99"):
         CplMixVI.load(tmp_path)

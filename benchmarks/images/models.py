@@ -12,15 +12,16 @@ from torch.distributions import Distribution
 from benchmarks.images.data import Images
 from benchmarks.images.features import N_COMPONENTS, Embed, convolutional_embedding
 from benchmarks.vaes import IMAGE_WIDTHS, BaselineVAE, CascadeVAE, JointVAE, bernoulli
-from scvi_cplmix.core.arms import Reading
-from scvi_cplmix.core.augmenter import AutoencoderAugmenter, NeighbourAugmenter
-from scvi_cplmix.core.cells import Cells
-from scvi_cplmix.core.curriculum import Curriculum, Progress
-from scvi_cplmix.core.dense_arms import DenseArms
-from scvi_cplmix.core.layers import arm_layers
-from scvi_cplmix.core.linear_arms import TypeEncoder
-from scvi_cplmix.core.mixture import CoupledMixture
-from scvi_cplmix.core.recipe import RECIPES, Recipe
+from scvi_cplmix._config import RECIPES, Recipe
+from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._fitted.progress import Progress
+from scvi_cplmix._nn.arms import Reading
+from scvi_cplmix._nn.augmenter import AutoencoderAugmenter, NeighbourAugmenter
+from scvi_cplmix._nn.dense_arms import DenseArms
+from scvi_cplmix._nn.layers import arm_layers
+from scvi_cplmix._nn.linear_arms import TypeEncoder
+from scvi_cplmix._nn.mixture import Mixture
+from scvi_cplmix._train.schedule import Schedule
 
 N_SLOTS = 256
 BASELINE_EPOCHS = 2
@@ -32,7 +33,7 @@ class Trained(NamedTuple):
 
     infer: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
     """From images to categories, and the mean and scale of the continuous code."""
-    mixture: CoupledMixture | None = None
+    mixture: Mixture | None = None
 
 
 class PaperArms(DenseArms):
@@ -58,9 +59,9 @@ class GuidedArms(PaperArms):
         )
         self.type_head = TypeEncoder(n_arms, n_embedded, N_SLOTS)
 
-    def read(self, identity: Tensor, profile: Tensor) -> Reading:
+    def read(self, type_features: Tensor, state_features: Tensor) -> Reading:
         """q(c|x) from the embedding. The pixels are encoded only if a state is asked for."""
-        return Reading(self.type_head(identity, self.n_types), profile)
+        return Reading(self.type_head(type_features, self.n_types), state_features)
 
     def state(self, summary: Tensor, c: Tensor) -> Distribution:
         """q(s|c,x)."""
@@ -70,10 +71,10 @@ class GuidedArms(PaperArms):
         """p(x|c,s)."""
         return super().decode(self._in_slots(c), s)
 
-    def seat(self, cells: Cells, labels: Tensor) -> None:
+    def initialise(self, cells: Cells, labels: Tensor) -> None:
         """Start the type encoder from `labels`."""
-        super().seat(cells, labels)
-        self.type_head.seat(cells.identity, labels)
+        super().initialise(cells, labels)
+        self.type_head.initialise(cells.type_features, labels)
 
     def _in_slots(self, c: Tensor) -> Tensor:
         # The pixels' error would outweigh all else on q(c|x), and cut the digits by style.
@@ -86,7 +87,7 @@ def default_recipe(images: Images, n_epochs: float, n_arms: int = 2, **changes: 
     embed = convolutional_embedding(images.pixels, grid=4 if images.draw is None else 1)
     arms = GuidedArms(n_arms, images.n_states, images.pixels.shape[1], N_COMPONENTS)
     recipe = replace(RECIPES["default"], batch_size=128, **changes)
-    mixture = CoupledMixture(arms, NeighbourAugmenter(N_COMPONENTS), recipe)
+    mixture = Mixture(arms, NeighbourAugmenter(N_COMPONENTS), recipe)
     return _fit(mixture, images, embed, n_epochs)
 
 
@@ -101,17 +102,17 @@ def paper_recipe(images: Images, n_epochs: float, **changes: float) -> Trained:
     )
     n_pixels = images.pixels.shape[1]
     arms = PaperArms(2, images.n_types, images.n_states, n_pixels, IMAGE_WIDTHS)
-    mixture = CoupledMixture(arms, AutoencoderAugmenter(n_pixels, IMAGE_WIDTHS), recipe)
+    mixture = Mixture(arms, AutoencoderAugmenter(n_pixels, IMAGE_WIDTHS), recipe)
     return _fit(mixture, images, lambda pixels: pixels, n_epochs)
 
 
-def _fit(mixture: CoupledMixture, images: Images, embed: Embed, n_epochs: float) -> Trained:
+def _fit(mixture: Mixture, images: Images, embed: Embed, n_epochs: float) -> Trained:
     def as_cells(pixels: Tensor) -> Cells:
         return Cells(embed(pixels), pixels, torch.zeros(len(pixels)))
 
     recipe = mixture.recipe
     progress = Progress(steps_planned=math.ceil(n_epochs * len(images.pixels) / recipe.batch_size))
-    curriculum = Curriculum(
+    schedule = Schedule(
         mixture,
         as_cells(images.pixels),
         progress,
@@ -119,15 +120,15 @@ def _fit(mixture: CoupledMixture, images: Images, embed: Embed, n_epochs: float)
         max_types=images.n_types,
         batch_size=recipe.batch_size,
     )
-    optimizer, schedule = curriculum.optimizer(recipe.learning_rate)
+    optimizer, scheduler = schedule.optimizer(recipe.learning_rate)
     while progress.steps_left:
         optimizer.zero_grad()
-        curriculum.step()[0].backward()
+        schedule.step()[0].backward()
         optimizer.step()
         progress.steps_done += 1
-        schedule.step()
-        if curriculum.revision_is_due:
-            curriculum.seat(curriculum.revise())
+        scheduler.step()
+        if schedule.revision_is_due:
+            schedule.initialise(schedule.revise())
             optimizer.state.clear()
 
     def infer(pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from benchmarks.images.data import FACTOR_SIZES, Draw, random_factors
 from benchmarks.images.models import Trained
-from scvi_cplmix.core.arms import normal, state_divergence
+from scvi_cplmix._nn.arms import normal, state_divergence
 
 VOTES_PER_FACTOR = 160
 IMAGES_PER_VOTE = 100

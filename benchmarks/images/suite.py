@@ -11,7 +11,7 @@ from benchmarks.images.features import N_FITTING_IMAGES, principal_components
 from benchmarks.images.scores import disentanglement
 from benchmarks.metrics import score_partition
 from benchmarks.runner import Job, chosen, grid, timed
-from scvi_cplmix.core.seeding import seeded
+from scvi_cplmix._seeding import seeded
 
 MODELS: dict[str, Callable[[data.Images, float], models.Trained]] = {
     "cplmix": models.default_recipe,

@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from scvi_cplmix._config import RECIPES, Recipe
 from scvi_cplmix._messages import InputError
-from scvi_cplmix.core.recipe import RECIPES, Recipe
 
 if TYPE_CHECKING:
     from scvi_cplmix import datasets, pl
@@ -15,7 +15,7 @@ __all__ = ["RECIPES", "CplMixVI", "InputError", "Recipe", "datasets", "pl"]
 
 
 def __getattr__(name: str) -> object:
-    # On first use, so that importing `core` loads neither scvi-tools nor scanpy.
+    # On first use, so that importing the package loads neither scvi-tools nor scanpy.
     if name == "CplMixVI":
         return import_module("scvi_cplmix._model").CplMixVI
     if name in ("datasets", "pl"):

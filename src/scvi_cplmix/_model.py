@@ -1,27 +1,43 @@
-"""`CplMixVI`: setup and construction."""
+"""`CplMixVI`: the signatures and their documentation. The work is done in the folders."""
 
-import weakref
-from typing import Any, Literal, NoReturn
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from pprint import pprint
+from typing import Any, Literal, NoReturn, Self, overload
 
+import numpy as np
+import pandas as pd
+import torch
 from anndata import AnnData
 from numpy.typing import ArrayLike
+from scvi.model.base import BaseModelClass
 
+from scvi_cplmix import _saving, _scvi
+from scvi_cplmix._analysis import (
+    annotate,
+    axes,
+    copies,
+    decoding,
+    editing,
+    labels,
+    markers,
+    matching,
+    report,
+    states,
+)
+from scvi_cplmix._config import Recipe, Settings
+from scvi_cplmix._data import setup
 from scvi_cplmix._data.covariates import Covariates, Keys
-from scvi_cplmix._data.dataset import Dataset, Layout, Schema
-from scvi_cplmix._data.matrix import locate
+from scvi_cplmix._data.dataset import Dataset
+from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError
-from scvi_cplmix._module import DEFAULT_MAX_TYPES, Settings
-from scvi_cplmix._pairs import PairsMixin
-from scvi_cplmix._report import ReportMixin
-from scvi_cplmix._results import ResultsMixin
-from scvi_cplmix._training import TrainingMixin
-from scvi_cplmix.core.recipe import RECIPES, Recipe
-
-# By the identity of each AnnData, and only for as long as it lives.
-_SETUPS: dict[int, tuple[Layout, Schema]] = {}
+from scvi_cplmix._train import run
+from scvi_cplmix._train.options import Options
 
 
-class CplMixVI(TrainingMixin, ResultsMixin, ReportMixin, PairsMixin):
+class CplMixVI(BaseModelClass):
     """Finds discrete cell types, and the continuous states within them.
 
     Several mixture VAEs, the arms, each see a copy of a cell from a learned augmenter, and must
@@ -67,27 +83,9 @@ class CplMixVI(TrainingMixin, ResultsMixin, ReportMixin, PairsMixin):
         graph_prior: Literal["state", "state_pairwise", "type"] | None = None,
         seed: int = 0,
     ):
-        if id(adata) not in _SETUPS:
-            raise InputError("Call `CplMixVI.setup_anndata` on this AnnData, or this copy, first.")
-        layout, schema = _SETUPS[id(adata)]
-        if not isinstance(recipe, Recipe):
-            if recipe not in RECIPES:
-                raise InputError(f"`recipe` is 'default', 'paper' or a Recipe, not {recipe!r}.")
-            recipe = RECIPES[recipe]
-        if graph_prior is not None and schema.graph_key is None:
-            raise InputError("`graph_prior` needs a graph: pass `graph_key` to `setup_anndata`.")
-        settings = Settings(
-            n_types,
-            DEFAULT_MAX_TYPES if max_types is None else max_types,
-            n_arms,
-            recipe.n_states if n_states is None else n_states,
-            recipe,
-            graph_prior,
-            seed,
-        )
-        if max_types is not None and (settings.n_types or 0) > max_types:
-            raise InputError(f"`n_types` is {n_types}, which is more than `max_types`.")
-        self._assemble(schema, settings, Dataset(adata, layout))
+        dataset, schema = setup.recall(adata)
+        settings = Settings.chosen(n_types, max_types, n_arms, n_states, recipe, graph_prior, seed)
+        self._start(Fitted.untrained(schema, settings), dataset)
 
     @classmethod
     def setup_anndata(
@@ -127,9 +125,7 @@ class CplMixVI(TrainingMixin, ResultsMixin, ReportMixin, PairsMixin):
         --------
         >>> CplMixVI.setup_anndata(adata, batch_key="donor", state_covariate_keys="condition")
         """
-        if not isinstance(adata, AnnData):
-            raise InputError(f"`adata` must be an AnnData, not {type(adata).__name__}.")
-        _SETUPS.pop(id(adata), None)
+        setup.forget(adata)
         covariates = Covariates.learn(
             adata,
             batch_key,
@@ -137,10 +133,539 @@ class CplMixVI(TrainingMixin, ResultsMixin, ReportMixin, PairsMixin):
             continuous_covariate_keys,
             state_covariate_keys,
         )
-        location = locate(adata, layer, use_raw)
-        dataset, schema = Dataset.for_training(adata, location, covariates, mask_var, graph_key)
-        _SETUPS[id(adata)] = dataset.layout, schema
-        weakref.finalize(adata, _SETUPS.pop, id(adata), None)
+        setup.remember(adata, layer, use_raw, covariates, mask_var, graph_key)
+
+    def train(
+        self,
+        max_epochs: int | None = None,
+        *,
+        max_steps: int | None = None,
+        accelerator: str = "auto",
+        devices: int | list[int] | str = 1,
+        train_size: float | None = None,
+        validation_size: float | None = None,
+        batch_size: int | None = None,
+        early_stopping: bool = False,
+        plan_kwargs: dict[str, float] | None = None,
+        checkpoint_dir: str | PathLike[str] | None = None,
+        enable_progress_bar: bool = True,
+        **trainer_kwargs: Any,
+    ) -> None:
+        """Train the augmenter and the arms, and find the types.
+
+        A second call goes on from where the first one ended, or was interrupted.
+
+        Parameters
+        ----------
+        max_epochs, max_steps
+            The budget of this call, in passes over the training cells or in steps. By default it
+            is the recipe's, or what an interrupted run had left. All stages scale to fit it.
+        accelerator, devices
+            Where to train, as in Lightning.
+        train_size, validation_size
+            Shares of the cells to learn from and to evaluate on. By default none are held out.
+        batch_size
+            Cells in each step, for each process.
+        early_stopping
+            Stop once the types are revised and the evidence bound no longer improves.
+        plan_kwargs
+            ``{"lr": ...}`` sets the learning rate.
+        checkpoint_dir
+            Save the model there once a minute. To resume, :meth:`load` it and call :meth:`train`.
+        enable_progress_bar
+            Show the time left, the types in use and the arms' agreement.
+        trainer_kwargs
+            Passed to :class:`~lightning.pytorch.trainer.trainer.Trainer`, such as `strategy`.
+
+        Examples
+        --------
+        >>> model.train()
+        >>> model.train(accelerator="gpu", devices=4, strategy="ddp")
+        """
+        options = Options(
+            max_epochs,
+            max_steps,
+            train_size,
+            validation_size,
+            batch_size,
+            early_stopping,
+            plan_kwargs or {},
+            checkpoint_dir,
+            enable_progress_bar,
+            {"accelerator": accelerator, "devices": devices} | trainer_kwargs,
+        )
+        run.train(self._fitted, self._read(None), options, self._adopt)
+
+    def annotate(self, adata: AnnData | None = None, key_added: str = "cplmix") -> None:
+        """Write types, their certainty, the embedding and the state. If it fails, it writes none.
+
+        Parameters
+        ----------
+        adata
+            Any cells. By default, the model's. The matrix is left alone.
+        key_added
+            The name in all keys that are written, which :doc:`/keys` lists.
+
+        Examples
+        --------
+        >>> model.annotate(adata)
+        >>> sc.pp.neighbors(adata, use_rep="X_cplmix")
+        """
+        annotate.annotate(self._fitted, self._read(adata), key_added)
+
+    @overload
+    def get_cell_type_assignments(
+        self,
+        adata: AnnData | None = ...,
+        indices: ArrayLike | None = ...,
+        soft: Literal[False] = ...,
+        *,
+        n_types: int | None = ...,
+    ) -> pd.Series: ...
+    @overload
+    def get_cell_type_assignments(
+        self,
+        adata: AnnData | None = ...,
+        indices: ArrayLike | None = ...,
+        *,
+        soft: Literal[True],
+        n_types: int | None = ...,
+    ) -> pd.DataFrame: ...
+    def get_cell_type_assignments(
+        self,
+        adata: AnnData | None = None,
+        indices: ArrayLike | None = None,
+        soft: bool = False,
+        *,
+        n_types: int | None = None,
+    ) -> pd.Series | pd.DataFrame:
+        """Each cell's type, by the arms' mean q(c|x).
+
+        Parameters
+        ----------
+        adata
+            Any cells. Genes are matched by name, and batches may be new. By default, the model's.
+        indices
+            Positions in any order, or a boolean mask.
+        soft
+            Return the probability of each type.
+        n_types
+            Cut the taxonomy at this many coarser types. Cuts are nested. A coarse type is named
+            after its members, as in ``"0+3+7"``.
+
+        Returns
+        -------
+        A categorical series, or with `soft` a frame of cells by types, indexed by `obs_names`.
+        Types are numbered by size until :meth:`rename_types` names them. Cells with no counts in
+        the model's genes are NaN.
+
+        Examples
+        --------
+        >>> adata.obs["type"] = model.get_cell_type_assignments()
+        >>> adata.obs["lineage"] = model.get_cell_type_assignments(n_types=4)
+        """
+        return labels.assignments(self._fitted, self._read(adata), indices, soft, n_types)
+
+    @property
+    def type_names(self) -> list[str]:
+        """The names of the types, in the order of every output. Empty before training."""
+        return self._fitted.types.names if self.is_trained else []
+
+    @property
+    def type_colors(self) -> dict[str, str]:
+        """The colour of each type, as :meth:`annotate` and all plots use it."""
+        return annotate.colors(self._fitted.types) if self.is_trained else {}
+
+    def rename_types(self, names: Mapping[Any, str]) -> None:
+        """Name types. The names are saved with the model, and used by every method from now on.
+
+        Parameters
+        ----------
+        names
+            From present names to new ones. Types that get the same name become one. A type's
+            first number always works as a key, which lets you part them again.
+
+        Examples
+        --------
+        >>> model.rename_types({"0": "T cell", "3": "T cell", "1": "L2/3 IT"})
+        """
+        self._adopt(editing.renamed(self._fitted, names))
+
+    def get_taxonomy(self) -> np.ndarray:
+        """The tree of types, as a :func:`scipy.cluster.hierarchy.linkage` over :attr:`type_names`.
+
+        Examples
+        --------
+        >>> scipy.cluster.hierarchy.dendrogram(model.get_taxonomy(), labels=model.type_names)
+        """
+        return self._fitted.types.linkage()
+
+    def get_type_report(self, adata: AnnData | None = None) -> pd.DataFrame:
+        """One row for each type, to judge it by. No cell is removed.
+
+        Returns
+        -------
+        ``n_cells``, ``median_depth``
+            The type's size, and its cells' counts over all genes.
+        ``agreement``
+            How often two arms give the same type to copies of its cells. This is not accuracy.
+        ``nearest_type``, ``parting_genes``
+            The most similar other type, and the genes that are most above it.
+        ``separation``, ``bridge_density``
+            Whether a ``"gap"`` or a ``"gradient"`` lies between the two. In a gap, the density of
+            cells falls below half of the lower peak.
+        ``largest_batch_share``
+            The share of its cells that its main batch gives. NaN without a `batch_key`.
+        ``doublet``, ``doublet_of``
+            It looks like a blend of these two larger types.
+        ``one_batch``
+            Nine tenths of it come from one batch.
+        ``low_quality``
+            It has few counts, or many from mitochondria.
+
+        Examples
+        --------
+        >>> model.get_type_report().query("doublet or one_batch or low_quality")
+        """
+        return report.type_report(self._fitted, self._read(adata))
+
+    def get_markers(
+        self,
+        adata: AnnData | None = None,
+        *,
+        n_genes: int | None = None,
+        against: Literal["rest", "nearest"] = "rest",
+        as_dict: bool = False,
+    ) -> pd.DataFrame | dict[str, list[str]]:
+        """Effect sizes and detection rates of all genes, against the rest and the nearest type.
+
+        There are no p-values: the types were drawn from these same data, which would inflate them.
+
+        Parameters
+        ----------
+        adata
+            Any cells. By default, the model's.
+        n_genes
+            Keep each type's best few. By default a table keeps all, and a dict keeps 3.
+        against
+            Which effect size ranks the genes.
+        as_dict
+            Return each type's gene names, as :func:`scanpy.pl.dotplot` takes them.
+
+        Returns
+        -------
+        One row for each type and gene. ``effect_size`` is Cohen's d of log(1 + counts per 10,000),
+        and ``detected`` the share of cells with any counts.
+
+        Examples
+        --------
+        >>> sc.pl.dotplot(adata, model.get_markers(as_dict=True), groupby="cplmix")
+        """
+        return markers.markers(self._fitted, self._read(adata), n_genes, against, as_dict)
+
+    def get_consensus(self, adata: AnnData | None = None) -> pd.DataFrame:
+        """Where one arm calls a copy of a cell this type (rows), what another calls its own copy.
+
+        Each row adds up to 1. The arms are trained to agree, so this is not accuracy.
+
+        Examples
+        --------
+        >>> model.get_consensus().round(2)
+        """
+        return report.consensus(self._fitted, self._read(adata))
+
+    def get_merge_scores(self) -> pd.DataFrame:
+        """How the number of types was chosen: one row for each merge, down to one type.
+
+        Returns
+        -------
+        ``score`` grows with the density between the two groups and with how often they are
+        confused. ``merged`` says whether the merge was made. The index is the number of groups
+        that it leaves. The paper's recipe merges nothing, so its table is empty.
+
+        Examples
+        --------
+        >>> model.get_merge_scores()["score"].plot()
+        """
+        return report.merge_scores(self._fitted)
+
+    def get_latent_representation(
+        self, adata: AnnData | None = None, indices: ArrayLike | None = None
+    ) -> np.ndarray:
+        """An embedding for neighbours and UMAP, free of batch and covariate effects.
+
+        Each cell lies halfway between its features and what its type and state decode to. That
+        takes out noise, but leaves cells between two types where they are.
+
+        Returns
+        -------
+        Cells by features. Cells with no counts in the model's genes are 0.
+
+        Examples
+        --------
+        >>> adata.obsm["X_cplmix"] = model.get_latent_representation()
+        """
+        return decoding.latent(self._fitted, self._read(adata), indices)
+
+    def get_normalized_expression(
+        self, adata: AnnData | None = None, indices: ArrayLike | None = None
+    ) -> pd.DataFrame:
+        """The log-normalised expression that each cell's type and state decode to.
+
+        Examples
+        --------
+        >>> denoised = model.get_normalized_expression(indices=[0, 1, 2])
+        """
+        return decoding.normalized_expression(self._fitted, self._read(adata), indices)
+
+    def get_augmented_expression(
+        self, adata: AnnData | None = None, indices: ArrayLike | None = None, *, seed: int = 0
+    ) -> pd.DataFrame:
+        """One copy of each cell from the augmenter, as log-normalised expression.
+
+        The default recipe redraws a cell's principal components. So its copies lack the counting
+        noise of single genes, and the effects of batches and covariates.
+
+        Parameters
+        ----------
+        adata, indices
+            As in :meth:`get_cell_type_assignments`.
+        seed
+            Another seed draws other copies.
+
+        Examples
+        --------
+        >>> copies = model.get_augmented_expression(indices=range(100))
+        """
+        return copies.expression(self._fitted, self._read(adata), indices, seed)
+
+    def get_augmented_latent(
+        self, adata: AnnData | None = None, *, seed: int = 0
+    ) -> tuple[AnnData, AnnData]:
+        """Cells and one copy of each, in the features that the arms read, to check the augmenter.
+
+        Returns
+        -------
+        The cells and their copies, with the model's type for each in ``obs["type"]``.
+
+        Examples
+        --------
+        >>> cells, copies = model.get_augmented_latent()
+        >>> kept = (cells.obs["type"].astype(str) == copies.obs["type"].astype(str)).mean()
+        """
+        return copies.beside_cells(self._fitted, self._read(adata), seed)
+
+    def get_state(
+        self, adata: AnnData | None = None, indices: ArrayLike | None = None
+    ) -> np.ndarray:
+        """Each cell's position on the state axes of its own type, in standard deviations.
+
+        Axes are ordered by variance within each type, and point towards the gene that changes
+        most. An axis means something else in each type, so never compare states across types.
+
+        Returns
+        -------
+        Cells by axes. Unassigned cells are NaN.
+
+        Examples
+        --------
+        >>> adata.obs["state_0"] = model.get_state()[:, 0]
+        """
+        return states.state(self._fitted, self._read(adata), indices)
+
+    def get_state_axes(self, adata: AnnData | None = None) -> pd.DataFrame:
+        """One row for each type and axis.
+
+        Returns
+        -------
+        ``variance_explained`` is the axis's share of the variance within the type.
+        ``depth_correlation`` is its correlation with log counts: near ±1 the axis is technical.
+        ``used`` is false where the axis explains no more than noise would.
+
+        Examples
+        --------
+        >>> model.get_state_axes().loc["0"]
+        """
+        return axes.table(self._fitted, self._read(adata))
+
+    def get_state_genes(
+        self, cell_type: str, axis: int = 0, *, adata: AnnData | None = None
+    ) -> pd.DataFrame:
+        """All genes, ranked by how closely their observed expression follows a state axis.
+
+        Returns
+        -------
+        ``correlation`` with the axis among the type's cells, and ``slope``: the change in
+        log(1 + counts per 10,000) for one standard deviation of the state.
+
+        Examples
+        --------
+        >>> model.get_state_genes("CD14 monocyte", axis=0).head(10)
+        """
+        return axes.genes(self._fitted, self._read(adata), cell_type, axis)
+
+    def get_state_traversal(self, cell_type: str, axis: int = 0) -> pd.DataFrame:
+        """Log-normalised expression of the model's genes, decoded along one state axis.
+
+        Returns
+        -------
+        Positions from −2 to 2 standard deviations, by genes.
+
+        Examples
+        --------
+        >>> model.get_state_traversal("0", axis=0)[["CD3D", "NKG7"]].plot()
+        """
+        return axes.traversal(self._fitted, cell_type, axis)
+
+    def get_state_expression(
+        self, cell_type: str, axis: int = 0, *, adata: AnnData | None = None
+    ) -> pd.DataFrame:
+        """Observed expression of a type's cells, in the units of :meth:`get_state_traversal`.
+
+        Returns
+        -------
+        Cells, indexed by their position on the axis, by the model's genes.
+
+        Examples
+        --------
+        >>> observed = model.get_state_expression("0", axis=0)
+        """
+        return axes.expression(self._fitted, self._read(adata), cell_type, axis)
+
+    def get_pair_distances(self, pairs: ArrayLike, adata: AnnData | None = None) -> np.ndarray:
+        """The expected squared distance between the states of each pair of cells.
+
+        Parameters
+        ----------
+        pairs
+            Positions of cells, ``(n_pairs, 2)``.
+        adata
+            Any cells. By default, the model's.
+
+        Returns
+        -------
+        One value for each pair: infinite if the cells' types differ.
+
+        Examples
+        --------
+        >>> model.get_pair_distances([[0, 1], [0, 2]])
+        """
+        return matching.pair_distances(self._fitted, self._read(adata), pairs)
+
+    def get_best_matches(
+        self, adata: AnnData | None = None, indices: ArrayLike | None = None, *, n_matches: int = 10
+    ) -> pd.DataFrame:
+        """For each cell, the other cells of its type at the least expected distance.
+
+        Parameters
+        ----------
+        adata, indices
+            The cells to search among, and those to find matches for.
+        n_matches
+            The most matches for each cell.
+
+        Returns
+        -------
+        Rows of ``cell``, ``match``, ``rank`` (from 1) and ``distance``.
+
+        Examples
+        --------
+        >>> model.get_best_matches(n_matches=1)
+        """
+        return matching.best_matches(self._fitted, self._read(adata), indices, n_matches)
+
+    @property
+    def history(self) -> dict[str, pd.DataFrame]:
+        """One table for each loss term, the arms' agreement and the number of types, by step."""
+        return self._fitted.progress.tables()
+
+    def save(
+        self,
+        dir_path: str | PathLike[str],
+        prefix: str | None = None,
+        overwrite: bool = False,
+        save_anndata: bool = False,
+        **anndata_write_kwargs: Any,
+    ) -> None:
+        """Write ``model.pt`` to a folder. If that fails, an earlier model there stays whole.
+
+        Parameters
+        ----------
+        dir_path
+            The folder.
+        prefix
+            Put before the file names.
+        overwrite
+            Allow a folder that exists.
+        save_anndata
+            Also write the model's data, as ``adata.h5ad``.
+        anndata_write_kwargs
+            Passed to :meth:`anndata.AnnData.write_h5ad`.
+
+        Examples
+        --------
+        >>> model.save("pbmc_model", overwrite=True)
+        """
+        adata = self._read(None).dataset.adata if save_anndata else None
+        _saving.save(
+            self._fitted, Path(dir_path), prefix or "", overwrite, adata, anndata_write_kwargs
+        )
+
+    @classmethod
+    def load(
+        cls,
+        dir_path: str | PathLike[str],
+        adata: AnnData | None = None,
+        accelerator: str = "auto",
+        device: int | str = "auto",
+        prefix: str | None = None,
+    ) -> Self:
+        """Open a saved model. The file is a pickle, so load only those from sources you trust.
+
+        Parameters
+        ----------
+        dir_path
+            The folder given to :meth:`save`.
+        adata
+            Any cells with the model's genes, in any order. By default, the data saved with the
+            model. Without either, pass `adata` to each method.
+        accelerator, device
+            Where to put the model, as in scvi-tools.
+        prefix
+            The one given to :meth:`save`.
+
+        Examples
+        --------
+        >>> model = CplMixVI.load("pbmc_model", adata)
+        """
+        model = cls._of(_saving.load(Path(dir_path), prefix or ""))
+        model.to_device(_scvi.device(accelerator, device))
+        if adata is None:
+            adata = _saving.load_data(Path(dir_path), prefix or "")
+        if adata is not None and adata is not False:
+            model.adata = adata
+        return model
+
+    @property
+    def adata(self) -> AnnData | None:
+        """The data that methods read when they are given none."""
+        return None if self._dataset is None else self._dataset.adata
+
+    @adata.setter
+    def adata(self, adata: AnnData) -> None:
+        self._dataset = Dataset.for_query(adata, self._fitted.schema)
+
+    def get_var_names(self, legacy_mudata_format: bool = False) -> list[str]:
+        """The genes that the model reads."""
+        return list(self._fitted.schema.genes)
+
+    def view_anndata_setup(self, *args: Any, **kwargs: Any) -> None:
+        """Print the arguments of :meth:`setup_anndata`."""
+        pprint(self.registry_["setup_args"], sort_dicts=False)
+
+    def to_device(self, device: str | int | torch.device) -> None:
+        """Move the arms and the augmenter. Counts become features on the CPU, next to the file."""
+        self._fitted.network.move(torch.device(device))
 
     @classmethod
     def setup_annbatch(cls, *args: Any, **kwargs: Any) -> NoReturn:
@@ -149,3 +674,25 @@ class CplMixVI(TrainingMixin, ResultsMixin, ReportMixin, PairsMixin):
             "CplMixVI needs no datamodule. Open the file with `anndata.read_h5ad(backed='r')` or "
             "`anndata.experimental.read_lazy`, and pass it to `setup_anndata`."
         )
+
+    @classmethod
+    def _of(cls, fitted: Fitted) -> Self:
+        model = cls.__new__(cls)
+        model._start(fitted, None)
+        return model
+
+    def _start(self, fitted: Fitted, dataset: Dataset | None) -> None:
+        super().__init__(registry=_scvi.registry(fitted.schema))
+        self._dataset = dataset
+        self._adopt(fitted)
+
+    def _adopt(self, fitted: Fitted) -> None:
+        self._fitted = fitted
+        vars(self).update(_scvi.attributes(fitted))
+
+    def _read(self, adata: AnnData | None) -> CellReader:
+        if adata is not None and adata is not self.adata:
+            return self._fitted.reader(Dataset.for_query(adata, self._fitted.schema))
+        if self._dataset is None:
+            raise InputError("This model was loaded without data. Pass `adata`.")
+        return self._fitted.reader(self._dataset)

@@ -8,9 +8,9 @@ import scanpy as sc
 from anndata import AnnData
 from scipy import sparse
 
-from scvi_cplmix._limits import whole_number
+from scvi_cplmix._config import whole_number
+from scvi_cplmix._data.simulation import Planted
 from scvi_cplmix._messages import InputError
-from scvi_cplmix._simulation import Planted
 
 __all__ = ["pbmc", "simulate"]
 
@@ -61,7 +61,7 @@ def simulate(
     proportions
         The share of each type. By default they are equal.
     hierarchy
-        Group the types into families and classes of five. Then a type has half as many markers
+        Points the types into families and classes of five. Then a type has half as many markers
         of its own, and shares others with its relatives.
     type_strength, state_strength
         The spread of the log fold changes of a type, and along its gradient. Each moves a tenth

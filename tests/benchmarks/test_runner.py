@@ -37,11 +37,11 @@ def test_the_command_takes_any_folder_and_resumes(tmp_path):
     assert summarise(out, None).loc["kmeans", ["ari", "seed_ari", "n_types"]].tolist() == [1, 1, 3]
 
 
-@pytest.mark.parametrize("method", ["jointvae", "cascadevae", "start"])
+@pytest.mark.parametrize("method", ["jointvae", "cascadevae"])
 def test_methods_label_every_cell(adata, method):
     labels = cells.METHODS[method](cells.Task(adata, None, 0, paper_epochs=2))
     assert labels.shape == (300,)
-    assert labels.max() >= 3 if method == "start" else labels.max() < 3
+    assert labels.max() < 3
 
 
 def test_the_atlas_is_sorted_by_type(tmp_path):

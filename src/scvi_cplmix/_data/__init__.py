@@ -1,1 +1,1 @@
-"""From an AnnData, as users have it, to counts and covariates that the model can trust."""
+"""AnnData → Dataset: the matrix, its units, its genes, covariates and the graph."""

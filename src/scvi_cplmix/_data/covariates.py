@@ -2,17 +2,30 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from scvi_cplmix._limits import MAX_COVARIATE_COLUMNS
+from scvi_cplmix._config import MAX_COVARIATE_COLUMNS
 from scvi_cplmix._messages import InputError, examples, logger
-from scvi_cplmix.core.correction import Design
 
 Keys = str | Iterable[str] | None
+
+
+class Design(NamedTuple):
+    """The covariates of some cells."""
+
+    known: sparse.csr_array
+    """One column for each level seen in training, then one for each continuous covariate."""
+    unseen: np.ndarray
+    """A group from 0 up for cells with a level that training never saw, and -1 for the rest."""
+
+    def take(self, rows: np.ndarray) -> "Design":
+        """Some of the cells."""
+        return Design(self.known[rows], self.unseen[rows])
 
 
 @dataclass

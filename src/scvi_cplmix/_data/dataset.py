@@ -11,14 +11,13 @@ from anndata import AnnData
 from scipy import sparse
 from torch import Tensor
 
+from scvi_cplmix._config import MIN_CELLS
 from scvi_cplmix._data import genes
-from scvi_cplmix._data.covariates import Covariates
+from scvi_cplmix._data.covariates import Covariates, Design
 from scvi_cplmix._data.graph import read_graph
 from scvi_cplmix._data.matrix import Location, locate, locations, read_chunks
 from scvi_cplmix._data.survey import Survey, fingerprints, survey
-from scvi_cplmix._limits import MIN_CELLS
 from scvi_cplmix._messages import InputError, logger
-from scvi_cplmix.core.correction import Design
 
 CELLS_FOR_GENE_CHOICE = 20_000
 
@@ -35,6 +34,21 @@ class Schema:
     has_edges: bool
     are_counts: bool
     n_cells: int
+
+    def setup_args(self) -> dict[str, object]:
+        """The arguments of `setup_anndata` that led here."""
+        covariates = self.covariates
+        return {
+            "layer": self.layer,
+            "use_raw": self.use_raw,
+            "batch_key": covariates.batch_key,
+            "categorical_covariate_keys": [
+                key for key in covariates.levels if key != covariates.batch_key
+            ],
+            "continuous_covariate_keys": list(covariates.moments),
+            "state_covariate_keys": covariates.state_keys,
+            "graph_key": self.graph_key,
+        }
 
 
 @dataclass

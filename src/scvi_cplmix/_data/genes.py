@@ -6,7 +6,7 @@ import torch
 from anndata import AnnData
 from scipy import sparse
 
-from scvi_cplmix._limits import MAX_GENES, MIN_GENES
+from scvi_cplmix._config import MAX_GENES, MIN_GENES
 from scvi_cplmix._messages import InputError, examples, warn
 
 N_CHOSEN = 2000

@@ -7,7 +7,7 @@ from matplotlib.ticker import MaxNLocator
 
 from scvi_cplmix._messages import InputError
 from scvi_cplmix._model import CplMixVI
-from scvi_cplmix.core.merging import MERGE_ABOVE
+from scvi_cplmix._partition.merging import MERGE_ABOVE
 from scvi_cplmix.pl._canvas import finish, panel, panels
 
 CURVES = {"elbo": "Negative evidence bound", "agreement": "Arms' agreement", "n_types": "Types"}
@@ -18,7 +18,7 @@ def history(
 ) -> list[Axes] | None:
     """The evidence bound, the arms' agreement and the number of types, by step, in three panels.
 
-    The bound worsens halfway, when tiles merge: fewer types fit the cells less closely.
+    The bound worsens halfway, when clusters merge: fewer types fit the cells less closely.
 
     Examples
     --------

@@ -1,0 +1,1 @@
+"""Fitted → tables. These functions change neither the model nor, but for `annotate`, the data."""

@@ -1,0 +1,47 @@
+"""What a cell's type and state decode to."""
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from scvi_cplmix._analysis.per_cell import per_cell
+from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.fitted import Fitted
+
+
+def latent(fitted: Fitted, reader: CellReader, indices: ArrayLike | None) -> np.ndarray:
+    """The :func:`embedding` of each cell."""
+
+    def infer(cells: Cells) -> list[Tensor]:
+        return [embedding(fitted, cells, fitted.leaves(cells))]
+
+    return np.nan_to_num(per_cell(fitted, reader, indices, infer)[1][0])
+
+
+def normalized_expression(
+    fitted: Fitted, reader: CellReader, indices: ArrayLike | None
+) -> pd.DataFrame:
+    """Decoded expression, as cells by genes."""
+
+    def infer(cells: Cells) -> list[Tensor]:
+        features = decoded(fitted, cells, fitted.leaves(cells))
+        return [fitted.projection.to_expression(features)]
+
+    index, (values,) = per_cell(fitted, reader, indices, infer)
+    return pd.DataFrame(values, index, fitted.schema.genes)
+
+
+def decoded(fitted: Fitted, cells: Cells, types: Tensor) -> Tensor:
+    """The state features that the first arm reconstructs."""
+    mixture, slots = fitted.mixture, fitted.types.slots[types]
+    return mixture.decode(slots, mixture.states(cells, slots)[..., 0])
+
+
+def embedding(fitted: Fitted, cells: Cells, types: Tensor) -> Tensor:
+    """Halfway between the cells' features and their reconstruction."""
+    corrected = cells._replace(state_features=cells.type_features)
+    halfway = (cells.type_features + decoded(fitted, corrected, types)) / 2
+    return torch.nn.functional.normalize(halfway, dim=1)

@@ -1,0 +1,82 @@
+"""Which types are real."""
+
+import numpy as np
+import pandas as pd
+
+from scvi_cplmix._analysis import copies, flags, labels
+from scvi_cplmix._analysis.sums import Sums
+from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._partition import merging
+from scvi_cplmix._partition.gaps import GAP_BELOW, Points, bridge_density
+
+N_PARTING_GENES = 5
+
+
+def type_report(fitted: Fitted, reader: CellReader) -> pd.DataFrame:
+    """One row for each type."""
+    names = fitted.types.names
+    groups, nearest = labels.types_of(fitted, reader), labels.nearest_types(fitted.types)
+    sums = Sums.of(reader.dataset, groups, len(names))
+    genes, batches = reader.layout.gene_names, reader.layout.batches
+    rows, sample = reader.collect(reader.training_rows())
+    totals = np.concatenate([c.sum(1) for _, c in reader.dataset.all_genes(rows)])
+    votes = copies.votes(fitted, sample, pooled=True)
+    measured = pd.DataFrame({"depth": totals, "agreement": copies.agreement(votes)})
+    by_type = measured.groupby(groups[rows])
+    depth = by_type["depth"].median().reindex(range(len(names))).to_numpy()
+    bridges = _bridges(Points.of(sample), groups[rows], nearest)
+    codes = np.zeros_like(groups) if batches is None else batches.codes.astype(int)
+    by_batch = np.zeros((len(names), codes.max() + 1))
+    np.add.at(by_batch, (groups[groups >= 0], codes[groups >= 0]), 1)
+    parents = flags.doublet_parents(sums, depth)
+    above = np.argsort(-sums.effect_size(sums.take(nearest)), 1)[:, :N_PARTING_GENES]
+    report = pd.DataFrame(
+        {
+            "n_cells": sums.n_cells[:, 0],
+            "agreement": by_type["agreement"].mean().reindex(range(len(names))).to_numpy(),
+            "nearest_type": [names[k] for k in nearest],
+            "separation": np.select([bridges < GAP_BELOW, bridges >= 0], ["gap", "gradient"], ""),
+            "bridge_density": bridges,
+            "parting_genes": [", ".join(map(str, genes[best])) for best in above],
+            "largest_batch_share": by_batch.max(1) / by_batch.sum(1).clip(1),
+            "median_depth": depth,
+            "doublet": [pair is not None for pair in parents],
+            "doublet_of": [" + ".join(names[k] for k in pair or ()) for pair in parents],
+            "one_batch": flags.from_one_batch(by_batch),
+            "low_quality": flags.low_quality(sums, genes, depth, np.median(totals)),
+        },
+        pd.Index(names, name="type"),
+    )
+    if batches is None:
+        report["largest_batch_share"] = np.nan
+    if len(names) == 1:
+        report[["nearest_type", "parting_genes"]] = ""
+    return report
+
+
+def consensus(fitted: Fitted, reader: CellReader) -> pd.DataFrame:
+    """How one arm's types fall among another's."""
+    names = fitted.types.names
+    votes = copies.votes(fitted, reader.collect(reader.training_rows())[1], pooled=True)
+    table = merging.cross_table(votes.numpy(), votes.roll(1, -1).numpy(), len(names))
+    return pd.DataFrame(table / table.sum(1, keepdims=True).clip(1), names, names)
+
+
+def merge_scores(fitted: Fitted) -> pd.DataFrame:
+    """One row for each merge."""
+    _, scores = fitted.types, np.array(fitted.progress.merge_scores)
+    n_left = pd.RangeIndex(len(scores), 0, -1, name="n_types")
+    merged = np.cumprod(scores >= merging.MERGE_ABOVE).astype(bool)
+    if fitted.settings.n_types is not None:
+        merged = n_left.to_numpy() >= fitted.settings.n_types
+    return pd.DataFrame({"score": scores, "merged": merged}, n_left)
+
+
+def _bridges(cells: Points, groups: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+    bridges = np.full(len(nearest), np.nan)
+    for own, other in enumerate(nearest):
+        sides = cells.take(groups == own), cells.take(groups == other)
+        if own != other and min(len(side.features) for side in sides) > 1:
+            bridges[own] = bridge_density(*sides)
+    return bridges

@@ -1,0 +1,190 @@
+"""The recipe, the user's settings and the limits, each checked when it is made."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal, get_args
+
+from scvi_cplmix._messages import InputError
+
+MIN_CELLS = 20
+MIN_TYPE_SIZE = 5
+MIN_GENES = 5
+MAX_GENES = 40_000
+DEFAULT_MAX_TYPES = 200
+MAX_TYPES = 1000
+MIN_SLOTS = 256
+MAX_ARMS = 64
+MAX_STATES = 128
+MAX_COVARIATE_COLUMNS = 2000
+MAX_ARM_TYPE_STATES = 500_000
+MAX_BATCH_SIZE = 65_536
+GRAPH_PRIORS = ("state", "state_pairwise", "type")
+
+
+def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
+    """`value` as an int, if it is a whole number within the bounds."""
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    number = int(value) if is_whole else low - 1  # type: ignore[call-overload]
+    if number < low or (high is not None and number > high):
+        bounds = f"of at least {low}" if high is None else f"from {low} to {high:,}"
+        raise InputError(f"`{name}` must be a whole number {bounds}, not {value!r}.")
+    return number
+
+
+def positive_number(name: str, value: object, *, or_zero: bool = False) -> float:
+    """`value` as a float, if it is finite and positive."""
+    number = float(value) if isinstance(value, Real) else math.nan
+    if not (0 < number < math.inf or (or_zero and number == 0)):
+        raise InputError(f"`{name}` must be a positive number{' or 0' * or_zero}, not {value!r}.")
+    return number
+
+
+def one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Refuse a value that is not among the choices."""
+    if value not in choices:
+        raise InputError(f"`{name}` is one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the model is built and trained. Vary one with :func:`dataclasses.replace`.
+
+    Examples
+    --------
+    >>> from dataclasses import replace
+    >>> recipe = replace(RECIPES["paper"], coupling="aitchison")
+    """
+
+    arms: Literal["linear", "dense"] = "linear"
+    """Linear arms work on principal components, and dense arms on log(1 + CPM) of the genes."""
+    augmenter: Literal["neighbours", "autoencoder", "identity"] = "neighbours"
+    """What makes the arms' copies."""
+    coupling: Literal["agreement", "aitchison", "perturbed_aitchison"] = "agreement"
+    """How disagreement between two arms is measured."""
+    coupling_weight: float = 100.0
+    """λ, the price of disagreement."""
+    guided: bool = True
+    """Start from clusters of the neighbour graph, learn p(c), and merge and split types halfway.
+    Otherwise the start is random, p(c) is uniform and the number of types is fixed."""
+    reconstruct_copies: bool = False
+    """Each arm reconstructs its copy. Otherwise it reconstructs the cell, so that the state
+    describes the cell, and copies serve the coupling alone."""
+    temperature: float | None = None
+    """Of the Gumbel-softmax sample of the type. `None` draws one type, straight through."""
+    n_states: int = 5
+    """State dimensions, unless the model is given its own number."""
+    batch_size: int = 256
+    """Cells in each step."""
+    learning_rate: float = 1e-3
+    """Adam's step size."""
+    n_steps: int = 800
+    """The training budget, unless `n_epochs` gives it."""
+    n_epochs: int | None = None
+    """The training budget in passes over the cells."""
+
+    def __post_init__(self) -> None:
+        for name in ("arms", "augmenter", "coupling"):
+            one_of(name, getattr(self, name), get_args(Recipe.__annotations__[name]))
+        for name in ("guided", "reconstruct_copies"):
+            one_of(name, getattr(self, name), (True, False))
+        # As plain numbers, since a saved model holds no others.
+        vars(self).update(
+            coupling_weight=positive_number("coupling_weight", self.coupling_weight, or_zero=True),
+            learning_rate=positive_number("learning_rate", self.learning_rate),
+            n_states=whole_number("n_states", self.n_states, 1, MAX_STATES),
+            batch_size=whole_number("batch_size", self.batch_size, 2, MAX_BATCH_SIZE),
+            n_steps=whole_number("n_steps", self.n_steps, 1),
+        )
+        if self.temperature is not None:
+            vars(self).update(temperature=positive_number("temperature", self.temperature))
+        if self.n_epochs is not None:
+            vars(self).update(n_epochs=whole_number("n_epochs", self.n_epochs, 1))
+        if self.arms == "dense" and self.guided:
+            raise InputError(
+                "Dense arms cannot start from a partition. Pass `guided=False` too, or vary "
+                "`RECIPES['paper']`."
+            )
+
+
+RECIPES = {
+    "default": Recipe(),
+    "paper": Recipe(
+        arms="dense",
+        augmenter="autoencoder",
+        coupling="perturbed_aitchison",
+        coupling_weight=1.0,
+        guided=False,
+        reconstruct_copies=True,
+        temperature=1.0,
+        n_states=2,
+        batch_size=1000,
+        learning_rate=1e-3,
+        n_epochs=10_000,
+    ),
+}
+
+
+@dataclass
+class Settings:
+    """The user's choices for a model, checked."""
+
+    n_types: int | None
+    max_types: int
+    n_arms: int
+    n_states: int
+    recipe: Recipe
+    graph_prior: str | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.max_types = whole_number("max_types", self.max_types, 1, MAX_TYPES)
+        self.n_arms = whole_number("n_arms", self.n_arms, 1, MAX_ARMS)
+        self.n_states = whole_number("n_states", self.n_states, 1, MAX_STATES)
+        self.seed = whole_number("seed", self.seed, 0, 2**32 - 1)
+        if self.n_types is not None:
+            self.n_types = whole_number("n_types", self.n_types, 1, MAX_TYPES)
+            self.max_types = max(self.max_types, self.n_types)
+        elif not self.recipe.guided:
+            raise InputError("The paper's recipe cannot find the number of types: pass `n_types`.")
+        one_of("graph_prior", self.graph_prior, (None, *GRAPH_PRIORS))
+
+    @classmethod
+    def chosen(
+        cls,
+        n_types: int | None,
+        max_types: int | None,
+        n_arms: int,
+        n_states: int | None,
+        recipe: str | Recipe,
+        graph_prior: str | None,
+        seed: int,
+    ) -> "Settings":
+        """From the model's arguments, with the recipe's values for those left out."""
+        if not isinstance(recipe, Recipe):
+            if recipe not in tuple(RECIPES):
+                raise InputError(f"`recipe` is 'default', 'paper' or a Recipe, not {recipe!r}.")
+            recipe = RECIPES[recipe]
+        ceiling = DEFAULT_MAX_TYPES if max_types is None else max_types
+        n_states = recipe.n_states if n_states is None else n_states
+        settings = cls(n_types, ceiling, n_arms, n_states, recipe, graph_prior, seed)
+        if max_types is not None and (settings.n_types or 0) > max_types:
+            raise InputError(f"`n_types` is {n_types}, which is more than `max_types`.")
+        return settings
+
+    def n_slots(self, n_cells: int) -> int:
+        """Room for the clusters, which outnumber the types, however low `max_types` is."""
+        most = n_cells // MIN_TYPE_SIZE
+        if self.n_types is not None and self.n_types > most:
+            raise InputError(
+                f"{n_cells:,} cells allow at most {most:,} types, not {self.n_types:,}. "
+                "Lower `n_types`."
+            )
+        roomy = min(max(MIN_SLOTS, self.max_types * 5 // 4), most)
+        n_slots = roomy if self.recipe.guided else self.n_types or roomy
+        if self.n_arms * n_slots * self.n_states > MAX_ARM_TYPE_STATES:
+            raise InputError(
+                f"{self.n_arms} arms × {n_slots} type slots × {self.n_states} states is past the "
+                f"limit of {MAX_ARM_TYPE_STATES:,}. Lower `n_arms`, `max_types` or `n_states`."
+            )
+        return n_slots

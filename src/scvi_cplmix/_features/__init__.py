@@ -1,0 +1,1 @@
+"""Dataset → Cells: projection, batch correction and smoothing over a graph."""

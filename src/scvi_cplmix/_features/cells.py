@@ -1,0 +1,41 @@
+"""Cells as the model sees them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Cells(NamedTuple):
+    """Features of cells, one row each."""
+
+    type_features: Tensor
+    """What the type is read from: every covariate's effect is removed."""
+    state_features: Tensor
+    """What type and state must reconstruct: effects meant for the state are still there."""
+    log_depth: Tensor
+    """The log of each cell's counts. A difference in depth is no gap between types."""
+
+    def take(self, rows: Tensor | slice) -> "Cells":
+        """Some of the cells."""
+        return Cells(*(field[rows] for field in self))
+
+    def to(self, device: torch.device | str) -> "Cells":
+        """The same cells on another device."""
+        return Cells(*(field.to(device) for field in self))
+
+    @property
+    def n_cells(self) -> int:
+        """The number of rows."""
+        return len(self.type_features)
+
+
+def group_sums(values: Tensor, groups: Tensor, n_groups: int) -> Tensor:
+    """Add up the rows of `values` within each group."""
+    return values.new_zeros(n_groups, *values.shape[1:]).index_add_(0, groups, values)
+
+
+def group_means(values: Tensor, groups: Tensor, n_groups: int) -> Tensor:
+    """The mean row of each group; 0 for an empty one."""
+    sizes = groups.bincount(minlength=n_groups).clamp_min(1)
+    return group_sums(values, groups, n_groups) / sizes.view(-1, *[1] * (values.ndim - 1))

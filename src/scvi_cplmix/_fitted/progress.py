@@ -1,0 +1,38 @@
+"""How far training has come."""
+
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+
+@dataclass
+class Progress:
+    """How far training has come. It is saved with the model, so that training can go on."""
+
+    steps_done: int = 0
+    steps_planned: int = 0
+    started: bool = False
+    revised: bool = False
+    merge_scores: list[float] = field(default_factory=list)
+    """The score of each merge, from the clusters down to one type."""
+    n_types_wanted: int = 0
+    """The number of types that the data asked for, before any ceiling."""
+    history: list[dict[str, float]] = field(default_factory=list)
+
+    @property
+    def steps_left(self) -> int:
+        """What remains of the planned budget."""
+        return self.steps_planned - self.steps_done
+
+    @property
+    def share_done(self) -> float:
+        """From 0 at the first step to 1 after the last."""
+        return self.steps_done / self.steps_planned
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """One table for each logged value, by step, as scvi-tools keeps its history."""
+        if not self.history:
+            return {}
+        table = pd.DataFrame(self.history).set_index("step")
+        table = table.rename(columns={"loss_train": "train_loss"})
+        return {name: table[[name]].dropna() for name in table}

@@ -1,0 +1,1 @@
+"""The correlated prior, under which linked cells share their state or their type."""

@@ -1,0 +1,180 @@
+"""The coupled mixture VAE: its objective, and what it infers."""
+
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gumbel_softmax
+
+from scvi_cplmix._config import Recipe
+from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._nn.arms import Arms, state_divergence, type_divergence
+from scvi_cplmix._nn.augmenter import Augmenter
+from scvi_cplmix._nn.coupling import COUPLINGS, arm_pairs
+from scvi_cplmix._seeding import seeded
+
+CELLS_PER_CHUNK = 4096
+N_AGREEMENT_DRAWS = 8
+N_POOLED_DRAWS = 16
+
+
+class Objective(NamedTuple):
+    """The loss of one minibatch, per cell."""
+
+    loss: Tensor
+    terms: dict[str, Tensor]
+    """Its parts before weighting, and the share of cells on which the arms agree."""
+    log_types: Tensor
+    """log q(c|x) of what each arm reconstructs, stacked on that of its copy."""
+
+
+class Mixture(nn.Module):
+    """Arms that each see a copy of a cell, and pay for disagreeing on its type."""
+
+    fixed_noise: Tensor
+
+    def __init__(self, arms: Arms, augmenter: Augmenter, recipe: Recipe):
+        super().__init__()
+        self.arms, self.augmenter, self.recipe = arms, augmenter, recipe
+        self.prior_logits = nn.Parameter(torch.zeros(arms.n_slots), requires_grad=recipe.guided)
+        # All cells share these draws, so a cell's result never depends on its company.
+        noise = torch.randn(N_AGREEMENT_DRAWS, max(arms.n_arms, 2), 1, augmenter.n_noise)
+        self.register_buffer("fixed_noise", noise)
+
+    @property
+    def log_prior(self) -> Tensor:
+        """The logarithm of p(c)."""
+        return self.prior_logits[: self.arms.n_types].log_softmax(0)
+
+    @property
+    def elbo_weight(self) -> int:
+        """The weight of the arms' mean bound: each arm's counts once for every other arm."""
+        return self.arms.n_arms * max(self.arms.n_arms - 1, 1)
+
+    @torch.no_grad()
+    def initialise(
+        self, cells: Cells, labels: Tensor, unshared: Callable[[Arms], Tensor] | None = None
+    ) -> None:
+        """Restart the types from a partition, with labels from 0 up.
+
+        `unshared` gives the covariance that the states should ignore, under the new types.
+        """
+        # Not every device has the decompositions that this needs.
+        initialised = deepcopy(self.arms).cpu()
+        initialised.initialise(cells.to("cpu"), labels.cpu())
+        if unshared is not None:
+            initialised.initialise_states(cells.to("cpu"), labels.cpu(), unshared(initialised))
+        self.arms.load_state_dict(initialised.state_dict())
+        self.prior_logits[: self.arms.n_types] = labels.cpu().bincount().log()
+
+    def forward(self, cells: Cells, copies: Tensor, *, coupled: bool = True) -> Objective:
+        """The negative of the paper's Eq. 45, with the recipe's prior and coupling."""
+        recipe, log_prior = self.recipe, self.log_prior
+        target = copies if recipe.reconstruct_copies else cells.state_features
+        log_types, summary = on_copies = self.arms.read(copies, target)
+        if not recipe.reconstruct_copies:
+            log_types, summary = self.arms.read(cells.type_features, target)
+        c = gumbel_softmax(log_types, recipe.temperature or 1.0, hard=recipe.temperature is None)
+        posterior = self.arms.state(summary, c)
+        per_arm = {
+            "reconstruction_loss": -self.arms.decode(c, posterior.rsample()).log_prob(target),
+            "kl_state": state_divergence(posterior),
+            "kl_type": type_divergence(log_types, log_prior)[..., None],
+        }
+        terms = {name: term.sum(-1).mean() for name, term in per_arm.items()}
+        terms["elbo"] = torch.stack(list(terms.values())).sum()
+        loss = self.elbo_weight * terms["elbo"]
+        if self.arms.n_arms > 1:
+            first, second = arm_pairs(on_copies.log_types)
+            distance = COUPLINGS[recipe.coupling](first, second)
+            terms["coupling"] = distance.mean()
+            terms["agreement"] = (first.argmax(-1) == second.argmax(-1)).float().mean()
+            loss = loss + coupled * recipe.coupling_weight * len(distance) * terms["coupling"]
+        return Objective(loss, terms, torch.stack([log_types, on_copies.log_types]))
+
+    def evidence_loss(self, cells: Cells) -> Tensor:
+        """The mean negative evidence bound of `cells`, with no augmentation."""
+
+        def of_chunk(part: Cells) -> Tensor:
+            itself = part.type_features.expand(self.arms.n_arms, -1, -1)
+            return self(part, itself).terms["elbo"].expand(part.n_cells)
+
+        return self.in_chunks(of_chunk, cells).mean()
+
+    def type_probabilities(self, cells: Cells) -> Tensor:
+        """q(c|x) averaged over the arms, ``(n_cells, n_types)``."""
+        return self.in_chunks(
+            lambda part: self._probabilities(part.type_features, part).mean(0), cells
+        )
+
+    def types(self, cells: Cells) -> Tensor:
+        """The most probable type of each cell."""
+        return self.in_chunks(lambda part: self.type_probabilities(part).argmax(-1), cells)
+
+    def states(self, cells: Cells, types: Tensor) -> Tensor:
+        """The first arm's q(s|c,x): ``(n_cells, n_states, 2)``, with mean and scale last.
+
+        The arms' states are not aligned, so they cannot be averaged.
+        """
+
+        def moments(part: Cells, types: Tensor) -> Tensor:
+            summary = self.arms.read(part.type_features, part.state_features).summary
+            posterior = self.arms.state(summary, self.arms.one_hot(types))
+            return torch.stack([posterior.loc[0], posterior.scale[0]], -1)
+
+        return self.in_chunks(moments, cells, types)
+
+    def decode(self, types: Tensor, states: Tensor) -> Tensor:
+        """The first arm's mean features for each type and state."""
+
+        def mean_profile(types: Tensor, states: Tensor) -> Tensor:
+            states = states.expand(self.arms.n_arms, -1, -1)
+            return self.arms.decode(self.arms.one_hot(types), states).mean[0]
+
+        return self.in_chunks(mean_profile, types, states)
+
+    def votes(self, cells: Cells, weights: Tensor | float = 1.0) -> Tensor:
+        """The type that each arm gives to copies of its own, ``(n_cells, n_draws, n_arms)``.
+
+        A lone arm votes twice, on two copies. `weights` scale the types' probabilities.
+        """
+        return self.in_chunks(lambda part: self._vote(part, self.fixed_noise, weights), cells)
+
+    @seeded(0)
+    def pooled_votes(self, cells: Cells, weights: Tensor | float = 1.0) -> Tensor:
+        """:meth:`votes` to add up over cells. Each has its own noise, so that luck averages out."""
+        _, n_copies, _, n_noise = self.fixed_noise.shape
+
+        def vote(part: Cells) -> Tensor:
+            shape = n_copies, part.n_cells, n_noise
+            draws = (torch.randn(shape).to(part.type_features) for _ in range(N_POOLED_DRAWS))
+            return self._vote(part, draws, weights)
+
+        return self.in_chunks(vote, cells)
+
+    def _vote(self, cells: Cells, draws: Iterable[Tensor], weights: Tensor | float) -> Tensor:
+        votes = []
+        for noise in draws:
+            groups = self.augmenter(cells.type_features, noise).split(self.arms.n_arms)
+            voiced = torch.cat([self._probabilities(copies, cells) for copies in groups])
+            votes.append((voiced * torch.as_tensor(weights).to(voiced)).argmax(-1))
+        return torch.stack(votes).permute(2, 0, 1)
+
+    @torch.no_grad()
+    def in_chunks(self, function: Callable[..., Tensor], *inputs: Cells | Tensor) -> Tensor:
+        """Apply `function` on the model's device, a few rows at a time, and return to the CPU."""
+        device, first = self.prior_logits.device, inputs[0]
+        n_rows = first.n_cells if isinstance(first, Cells) else len(first)
+        results, was_training = [], self.training
+        self.eval()
+        for start in range(0, max(n_rows, 1), CELLS_PER_CHUNK):
+            rows = slice(start, start + CELLS_PER_CHUNK)
+            parts = (x.take(rows) if isinstance(x, Cells) else x[rows] for x in inputs)
+            results.append(function(*(part.to(device) for part in parts)).cpu())
+        self.train(was_training)
+        return torch.cat(results)
+
+    def _probabilities(self, type_features: Tensor, cells: Cells) -> Tensor:
+        return self.arms.read(type_features, cells.state_features).log_types.exp()

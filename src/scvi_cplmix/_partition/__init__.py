@@ -1,0 +1,1 @@
+"""Cells → Partition: which cells form a type. No network is involved."""

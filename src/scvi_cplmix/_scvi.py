@@ -1,0 +1,62 @@
+"""What scvi-tools asks of a model: a registry, a module and some attributes.
+
+Its `AnnDataManager` is not used. It matches genes by position, writes to the objects that it
+reads, copies views, and keeps every AnnData alive.
+"""
+
+from typing import Any
+
+import scvi
+import torch
+from scvi.model._utils import parse_device_args
+from scvi.module.base import BaseModuleClass
+
+from scvi_cplmix._data.dataset import Schema
+from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._fitted.network import Network
+
+
+class CplMixModule(BaseModuleClass):
+    """The network, as the type of module that scvi-tools expects."""
+
+    def __init__(self, network: Network):
+        super().__init__()
+        self.network = network
+        self.training = False
+
+
+def registry(schema: Schema) -> dict[str, Any]:
+    """The setup in scvi-tools' terms, for its viewers and its hub."""
+    expression = {
+        "data_registry": {"attr_name": "layers" if schema.layer else "X", "attr_key": schema.layer},
+        "state_registry": {"column_names": schema.genes},
+        "summary_stats": {"n_cells": schema.n_cells, "n_vars": len(schema.genes)},
+    }
+    return {
+        "scvi_version": scvi.__version__,
+        "model_name": "CplMixVI",
+        "setup_method_name": "setup_anndata",
+        "setup_args": schema.setup_args(),
+        "field_registries": {"X": expression},
+    }
+
+
+def attributes(fitted: Fitted) -> dict[str, Any]:
+    """The attributes that scvi-tools' base class reads."""
+    settings = fitted.settings
+    summary = (
+        f"CplMixVI with {settings.n_arms} arms and {settings.n_states} states, "
+        f"on {len(fitted.schema.genes):,} genes"
+    )
+    return {
+        "module": CplMixModule(fitted.network),
+        "is_trained_": fitted.catalogue is not None,
+        "train_indices_": fitted.training_rows,
+        "validation_indices_": fitted.validation_rows,
+        "_model_summary_string": summary,
+    }
+
+
+def device(accelerator: str, index: int | str) -> torch.device:
+    """The device that scvi-tools would choose for these arguments."""
+    return parse_device_args(accelerator, index, "torch", True)[2]
