@@ -13,11 +13,10 @@ MIN_GENES = 5
 MAX_GENES = 40_000
 DEFAULT_MAX_TYPES = 200
 MAX_TYPES = 1000
-MIN_SLOTS = 256
 MAX_ARMS = 64
 MAX_STATES = 128
 MAX_COVARIATE_COLUMNS = 2000
-MAX_ARM_TYPE_STATES = 500_000
+MAX_ARM_TYPE_STATES = 1_000_000
 MAX_BATCH_SIZE = 65_536
 GRAPH_PRIORS = ("state", "state_pairwise", "type")
 
@@ -65,7 +64,7 @@ class Recipe:
     coupling_weight: float = 100.0
     """λ, the price of disagreement."""
     guided: bool = True
-    """Start from clusters of the neighbour graph, learn p(c), and merge and split types halfway.
+    """Start each arm from its own clusters, take the types from their consensus, and learn p(c).
     Otherwise the start is random, p(c) is uniform and the number of types is fixed."""
     reconstruct_copies: bool = False
     """Each arm reconstructs its copy. Otherwise it reconstructs the cell, so that the state
@@ -74,14 +73,16 @@ class Recipe:
     """Of the Gumbel-softmax sample of the type. `None` draws one type, straight through."""
     n_states: int = 5
     """State dimensions, unless the model is given its own number."""
-    batch_size: int = 256
+    batch_size: int = 128
     """Cells in each step."""
     learning_rate: float = 1e-3
     """Adam's step size."""
-    n_steps: int = 800
+    n_steps: int = 150
     """The training budget, unless `n_epochs` gives it."""
     n_epochs: int | None = None
     """The training budget in passes over the cells."""
+    n_arms: int = 5
+    """The number of arms, unless the model is given its own."""
 
     def __post_init__(self) -> None:
         for name in ("arms", "augmenter", "coupling"):
@@ -94,6 +95,7 @@ class Recipe:
             learning_rate=positive_number("learning_rate", self.learning_rate),
             n_states=whole_number("n_states", self.n_states, 1, MAX_STATES),
             batch_size=whole_number("batch_size", self.batch_size, 2, MAX_BATCH_SIZE),
+            n_arms=whole_number("n_arms", self.n_arms, 1, MAX_ARMS),
             n_steps=whole_number("n_steps", self.n_steps, 1),
         )
         if self.temperature is not None:
@@ -121,6 +123,7 @@ RECIPES = {
         batch_size=1000,
         learning_rate=1e-3,
         n_epochs=10_000,
+        n_arms=2,
     ),
 }
 
@@ -154,7 +157,7 @@ class Settings:
         cls,
         n_types: int | None,
         max_types: int | None,
-        n_arms: int,
+        n_arms: int | None,
         n_states: int | None,
         recipe: str | Recipe,
         graph_prior: str | None,
@@ -167,24 +170,23 @@ class Settings:
             recipe = RECIPES[recipe]
         ceiling = DEFAULT_MAX_TYPES if max_types is None else max_types
         n_states = recipe.n_states if n_states is None else n_states
+        n_arms = recipe.n_arms if n_arms is None else n_arms
         settings = cls(n_types, ceiling, n_arms, n_states, recipe, graph_prior, seed)
         if max_types is not None and (settings.n_types or 0) > max_types:
             raise InputError(f"`n_types` is {n_types}, which is more than `max_types`.")
         return settings
 
-    def n_slots(self, n_cells: int) -> int:
-        """Room for the clusters, which outnumber the types, however low `max_types` is."""
+    def check_size(self, n_cells: int) -> None:
+        """Refuse more types than the cells allow, and more weights than the limit."""
         most = n_cells // MIN_TYPE_SIZE
         if self.n_types is not None and self.n_types > most:
             raise InputError(
                 f"{n_cells:,} cells allow at most {most:,} types, not {self.n_types:,}. "
                 "Lower `n_types`."
             )
-        roomy = min(max(MIN_SLOTS, self.max_types * 5 // 4), most)
-        n_slots = roomy if self.recipe.guided else self.n_types or roomy
-        if self.n_arms * n_slots * self.n_states > MAX_ARM_TYPE_STATES:
+        n_types = self.n_types or min(self.max_types, most)
+        if self.n_arms * n_types * self.n_states > MAX_ARM_TYPE_STATES:
             raise InputError(
-                f"{self.n_arms} arms × {n_slots} type slots × {self.n_states} states is past the "
+                f"{self.n_arms} arms × {n_types} types × {self.n_states} states is past the "
                 f"limit of {MAX_ARM_TYPE_STATES:,}. Lower `n_arms`, `max_types` or `n_states`."
             )
-        return n_slots

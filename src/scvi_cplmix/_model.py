@@ -1,6 +1,6 @@
 """`CplMixVI`: the signatures and their documentation. The work is done in the folders."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from pprint import pprint
@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, Self, overload
 import numpy as np
 import pandas as pd
 import torch
-from anndata import AnnData
+from anndata import AnnData, read_h5ad
 from numpy.typing import ArrayLike
 from scvi.model.base import BaseModelClass
 
@@ -23,6 +23,7 @@ from scvi_cplmix._analysis import (
     labels,
     markers,
     matching,
+    naming,
     report,
     states,
 )
@@ -33,8 +34,10 @@ from scvi_cplmix._data.dataset import Dataset
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError
-from scvi_cplmix._train import run
+from scvi_cplmix._train import adaptation, run, splitting
 from scvi_cplmix._train.options import Options
+
+LevelName = Literal["coarse", "default", "fine"]
 
 
 class CplMixVI(BaseModelClass):
@@ -52,7 +55,7 @@ class CplMixVI(BaseModelClass):
     max_types
         A ceiling on the number of types: 200 by default, and at most 1,000.
     n_arms
-        The number of arms. One arm is the uncoupled control.
+        The number of arms: 5 by default, and 2 in the paper's recipe. One is the control.
     n_states
         Dimensions of the state: 5 by default, and 2 in the paper's recipe.
     recipe
@@ -77,7 +80,7 @@ class CplMixVI(BaseModelClass):
         n_types: int | None = None,
         *,
         max_types: int | None = None,
-        n_arms: int = 2,
+        n_arms: int | None = None,
         n_states: int | None = None,
         recipe: Literal["default", "paper"] | Recipe = "default",
         graph_prior: Literal["state", "state_pairwise", "type"] | None = None,
@@ -100,6 +103,9 @@ class CplMixVI(BaseModelClass):
         state_covariate_keys: Keys = None,
         graph_key: str | None = None,
         use_raw: bool = False,
+        units: str | None = None,
+        labels_key: str | None = None,
+        unlabeled_category: str | int | None = None,
     ) -> None:
         """Check the data, tell its units and choose the genes. `adata` is not changed.
 
@@ -120,6 +126,13 @@ class CplMixVI(BaseModelClass):
             A matrix in `obsp` that links cells, such as spatial neighbours.
         use_raw
             Read ``adata.raw``.
+        units
+            What the values are, if they cannot be told: ``"counts"``, or normalised values that are
+            ``"linear"``, ``"log1p"``, ``"log2"``, ``"log10"``, ``"sqrt"``, ``"arcsinh"`` or
+            ``"log1p_twice"``.
+        labels_key, unlabeled_category
+            A column of `obs` with the types that you know, and its value for all other cells.
+            Missing values count as unlabelled too. Unlabelled cells may still form new types.
 
         Examples
         --------
@@ -133,7 +146,17 @@ class CplMixVI(BaseModelClass):
             continuous_covariate_keys,
             state_covariate_keys,
         )
-        setup.remember(adata, layer, use_raw, covariates, mask_var, graph_key)
+        setup.remember(
+            adata,
+            covariates,
+            layer=layer,
+            use_raw=use_raw,
+            units=units,
+            mask_var=mask_var,
+            graph_key=graph_key,
+            labels_key=labels_key,
+            unlabeled_category=unlabeled_category,
+        )
 
     def train(
         self,
@@ -194,7 +217,7 @@ class CplMixVI(BaseModelClass):
             enable_progress_bar,
             {"accelerator": accelerator, "devices": devices} | trainer_kwargs,
         )
-        run.train(self._fitted, self._read(None), options, self._adopt)
+        run.train(self._fitted, self._data(None), options, self._adopt)
 
     def annotate(self, adata: AnnData | None = None, key_added: str = "cplmix") -> None:
         """Write types, their certainty, the embedding and the state. If it fails, it writes none.
@@ -220,6 +243,7 @@ class CplMixVI(BaseModelClass):
         indices: ArrayLike | None = ...,
         soft: Literal[False] = ...,
         *,
+        level: LevelName = ...,
         n_types: int | None = ...,
     ) -> pd.Series: ...
     @overload
@@ -229,6 +253,7 @@ class CplMixVI(BaseModelClass):
         indices: ArrayLike | None = ...,
         *,
         soft: Literal[True],
+        level: LevelName = ...,
         n_types: int | None = ...,
     ) -> pd.DataFrame: ...
     def get_cell_type_assignments(
@@ -237,6 +262,7 @@ class CplMixVI(BaseModelClass):
         indices: ArrayLike | None = None,
         soft: bool = False,
         *,
+        level: LevelName = "default",
         n_types: int | None = None,
     ) -> pd.Series | pd.DataFrame:
         """Each cell's type, by the arms' mean q(c|x).
@@ -249,9 +275,11 @@ class CplMixVI(BaseModelClass):
             Positions in any order, or a boolean mask.
         soft
             Return the probability of each type.
+        level
+            ``"coarse"``, ``"default"`` or ``"fine"``. The levels are nested. A coarse group is named
+            after its types, as in ``"0+3+7"``, and the fine types of ``"3"`` are ``"3.0"``, ``"3.1"``.
         n_types
-            Cut the taxonomy at this many coarser types. Cuts are nested. A coarse type is named
-            after its members, as in ``"0+3+7"``.
+            Cut the tree at this many groups instead: from 1 to the number of fine types.
 
         Returns
         -------
@@ -262,14 +290,15 @@ class CplMixVI(BaseModelClass):
         Examples
         --------
         >>> adata.obs["type"] = model.get_cell_type_assignments()
-        >>> adata.obs["lineage"] = model.get_cell_type_assignments(n_types=4)
+        >>> adata.obs["lineage"] = model.get_cell_type_assignments(level="coarse")
         """
-        return labels.assignments(self._fitted, self._read(adata), indices, soft, n_types)
+        cut = self._fitted.types.level(level, n_types)
+        return labels.assignments(self._fitted, self._read(adata), indices, cut, soft)
 
     @property
     def type_names(self) -> list[str]:
         """The names of the types, in the order of every output. Empty before training."""
-        return self._fitted.types.names if self.is_trained else []
+        return list(self._fitted.types.names) if self.is_trained else []
 
     @property
     def type_colors(self) -> dict[str, str]:
@@ -291,6 +320,65 @@ class CplMixVI(BaseModelClass):
         """
         self._adopt(editing.renamed(self._fitted, names))
 
+    def split_type(self, name: str, n_types: int | None = None) -> pd.DataFrame:
+        """Look again inside one type, with genes and components chosen there, and divide it.
+
+        All other types keep their cells, names and colours. To undo it, give the parts one name.
+
+        Parameters
+        ----------
+        name
+            The type. Its parts are named ``"<name>_0"``, ``"<name>_1"`` and so on, by size.
+        n_types
+            This many parts, however weak. By default the arms decide, and if they agree on no
+            split the type stays whole, with a warning.
+
+        Returns
+        -------
+        For each part, ``n_cells``, its ``stability`` as in :meth:`get_type_report`, and whether
+        that makes it ``supported``.
+
+        Examples
+        --------
+        >>> model.split_type("T cell")
+        """
+        edited, parts = splitting.split(self._fitted, self._read(None), name, n_types)
+        self._adopt(edited)
+        return parts
+
+    def drop_types(self, names: str | Iterable[str]) -> None:
+        """Mark types as junk. Their cells, also in new data, get no type, no markers and no state.
+
+        :meth:`rename_types` brings a dropped type back.
+
+        Examples
+        --------
+        >>> model.drop_types(model.get_type_report().query("doublet").index)
+        """
+        self._adopt(editing.without(self._fitted, names))
+
+    def name_types(self, markers: Mapping[str, Iterable[str] | str]) -> pd.DataFrame:
+        """Name the types that clearly match some markers. Types that you have named stay as they are.
+
+        Parameters
+        ----------
+        markers
+            From names to genes, given by name, symbol or id. Types that match one name become one.
+
+        Returns
+        -------
+        One row for each type, under its name before this call. ``score`` is from 0 to 1: how near
+        the markers of the ``best_match`` come to their highest level in any type. A type is
+        ``named`` if that is at least 0.5, and 0.25 above the ``runner_up``.
+
+        Examples
+        --------
+        >>> model.name_types({"B cell": ["MS4A1", "CD79A"], "NK cell": ["GNLY", "NKG7"]})
+        """
+        edited, evidence = naming.by_markers(self._fitted, self._read(None), markers)
+        self._adopt(edited)
+        return evidence
+
     def get_taxonomy(self) -> np.ndarray:
         """The tree of types, as a :func:`scipy.cluster.hierarchy.linkage` over :attr:`type_names`.
 
@@ -300,13 +388,18 @@ class CplMixVI(BaseModelClass):
         """
         return self._fitted.types.linkage()
 
-    def get_type_report(self, adata: AnnData | None = None) -> pd.DataFrame:
-        """One row for each type, to judge it by. No cell is removed.
+    def get_type_report(
+        self, adata: AnnData | None = None, *, level: LevelName = "default"
+    ) -> pd.DataFrame:
+        """One row for each type of a `level`, to judge it by. No cell is removed.
 
         Returns
         -------
         ``n_cells``, ``median_depth``
             The type's size, and its cells' counts over all genes.
+        ``stability``
+            How well each arm found the type from its own cells and genes, before coupling: the
+            mean Jaccard index with the arm's nearest group. NaN with one arm.
         ``agreement``
             How often two arms give the same type to copies of its cells. This is not accuracy.
         ``nearest_type``, ``parting_genes``
@@ -327,12 +420,13 @@ class CplMixVI(BaseModelClass):
         --------
         >>> model.get_type_report().query("doublet or one_batch or low_quality")
         """
-        return report.type_report(self._fitted, self._read(adata))
+        return report.type_report(self._fitted, self._read(adata), level)
 
     def get_markers(
         self,
         adata: AnnData | None = None,
         *,
+        level: LevelName = "default",
         n_genes: int | None = None,
         against: Literal["rest", "nearest"] = "rest",
         as_dict: bool = False,
@@ -345,6 +439,8 @@ class CplMixVI(BaseModelClass):
         ----------
         adata
             Any cells. By default, the model's.
+        level
+            Of the tree.
         n_genes
             Keep each type's best few. By default a table keeps all, and a dict keeps 3.
         against
@@ -361,7 +457,14 @@ class CplMixVI(BaseModelClass):
         --------
         >>> sc.pl.dotplot(adata, model.get_markers(as_dict=True), groupby="cplmix")
         """
-        return markers.markers(self._fitted, self._read(adata), n_genes, against, as_dict)
+        return markers.markers(
+            self._fitted,
+            self._read(adata),
+            self._fitted.types.level(level),
+            n_genes,
+            against,
+            as_dict,
+        )
 
     def get_consensus(self, adata: AnnData | None = None) -> pd.DataFrame:
         """Where one arm calls a copy of a cell this type (rows), what another calls its own copy.
@@ -620,7 +723,7 @@ class CplMixVI(BaseModelClass):
         device: int | str = "auto",
         prefix: str | None = None,
     ) -> Self:
-        """Open a saved model. The file is a pickle, so load only those from sources you trust.
+        """Open a saved model. No code in the file is run.
 
         Parameters
         ----------
@@ -638,10 +741,11 @@ class CplMixVI(BaseModelClass):
         --------
         >>> model = CplMixVI.load("pbmc_model", adata)
         """
-        model = cls._of(_saving.load(Path(dir_path), prefix or ""))
+        fitted, data_path = _saving.load(Path(dir_path), prefix or "")
+        model = cls._of(fitted)
         model.to_device(_scvi.device(accelerator, device))
-        if adata is None:
-            adata = _saving.load_data(Path(dir_path), prefix or "")
+        if adata is None and data_path is not None:
+            adata = read_h5ad(data_path)
         if adata is not None and adata is not False:
             model.adata = adata
         return model
@@ -653,7 +757,7 @@ class CplMixVI(BaseModelClass):
 
     @adata.setter
     def adata(self, adata: AnnData) -> None:
-        self._dataset = Dataset.for_query(adata, self._fitted.schema)
+        self._dataset = self._fitted.schema.read(adata)
 
     def get_var_names(self, legacy_mudata_format: bool = False) -> list[str]:
         """The genes that the model reads."""
@@ -676,6 +780,38 @@ class CplMixVI(BaseModelClass):
         )
 
     @classmethod
+    def load_query_data(
+        cls, adata: AnnData, reference_model: "CplMixVI | str | PathLike[str]"
+    ) -> Self:
+        """A model of new cells that starts from a reference, which is left as it is.
+
+        Its :meth:`train` learns the new batches and adds the types that the reference lacks. The
+        reference's types keep their names, colours and cells.
+
+        Parameters
+        ----------
+        adata
+            The new cells. They need no :meth:`setup_anndata`.
+        reference_model
+            A trained model, or the folder of one.
+
+        Examples
+        --------
+        >>> updated = CplMixVI.load_query_data(query, "reference")
+        >>> updated.train()
+        """
+        is_model = isinstance(reference_model, CplMixVI)
+        fitted = reference_model._fitted if is_model else _saving.load(Path(reference_model), "")[0]  # type: ignore[union-attr, arg-type]
+        model = cls._of(adaptation.offshoot(fitted))
+        model.adata = adata
+        return model
+
+    @staticmethod
+    def load_registry(dir_path: str | PathLike[str], prefix: str | None = None) -> dict[str, Any]:
+        """The setup of a saved model, in scvi-tools' terms."""
+        return _scvi.registry(_saving.load(Path(dir_path), prefix or "")[0].schema)
+
+    @classmethod
     def _of(cls, fitted: Fitted) -> Self:
         model = cls.__new__(cls)
         model._start(fitted, None)
@@ -687,12 +823,21 @@ class CplMixVI(BaseModelClass):
         self._adopt(fitted)
 
     def _adopt(self, fitted: Fitted) -> None:
+        if self._dataset is not None:
+            self._dataset = self._dataset.under(fitted.schema.covariates)
         self._fitted = fitted
         vars(self).update(_scvi.attributes(fitted))
 
     def _read(self, adata: AnnData | None) -> CellReader:
+        return self._fitted.reader(self._data(adata))
+
+    def _data(self, adata: AnnData | None) -> Dataset:
         if adata is not None and adata is not self.adata:
-            return self._fitted.reader(Dataset.for_query(adata, self._fitted.schema))
+            return self._fitted.schema.read(adata)
         if self._dataset is None:
-            raise InputError("This model was loaded without data. Pass `adata`.")
-        return self._fitted.reader(self._dataset)
+            raise InputError(
+                "This model was loaded without data. Give it some with `model.adata = adata`, "
+                "or with `CplMixVI.load(path, adata)`."
+            )
+        self._dataset.require_unchanged()
+        return self._dataset

@@ -11,7 +11,7 @@ import torch
 from scvi.model._utils import parse_device_args
 from scvi.module.base import BaseModuleClass
 
-from scvi_cplmix._data.dataset import Schema
+from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Network
 
@@ -49,6 +49,7 @@ def attributes(fitted: Fitted) -> dict[str, Any]:
         f"on {len(fitted.schema.genes):,} genes"
     )
     return {
+        "registry_": registry(fitted.schema),
         "module": CplMixModule(fitted.network),
         "is_trained_": fitted.catalogue is not None,
         "train_indices_": fitted.training_rows,

@@ -1,80 +1,104 @@
 """The only writer of `obs`, `obsm` and `uns`."""
 
-from collections.abc import Iterable
 from dataclasses import asdict
+from functools import partial
 
 import colorcet
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from scvi_cplmix._analysis import copies, decoding, states
-from scvi_cplmix._analysis.per_cell import UNASSIGNED, categorical, per_cell
-from scvi_cplmix._features.cells import Cells, group_sums
+from scvi_cplmix._analysis import copies, decoding, states, unknown
+from scvi_cplmix._analysis.labels import probabilities
+from scvi_cplmix._analysis.per_cell import categorical, per_cell_with_counts
+from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import Catalogue
+from scvi_cplmix._fitted.catalogue import NO_TYPE, Catalogue
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError
 
 
-def colors(types: Catalogue) -> dict[str, str]:
-    """The colour of each type."""
-    palette = colorcet.b_glasbey_category10
-    return {name: palette[types.leaf_names.index(name) % len(palette)] for name in types.names}
+def colors(types: Catalogue, level: str = "default") -> dict[str, str]:
+    """The colour of each name. A type's follows its id, and a coarse group has its first type's."""
+    palette, cut = colorcet.b_glasbey_category10, types.level(level)
+    first = [cut.of_leaf.tolist().index(k) for k in range(len(cut.names))]
+    numbers = first if level == "fine" else [types.ids[leaf] for leaf in first]
+    return {name: palette[k % len(palette)] for name, k in zip(cut.names, numbers, strict=True)}
 
 
 def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
     """Compute all results, and only then write them."""
     if not isinstance(key, str) or not key or "/" in key or key in ("_index", "pca", "umap"):
         raise InputError(f"`key_added` must be a name of its own with no '/', not {key!r}.")
-    names = fitted.types.names
+    types = fitted.types
     adata = reader.dataset.adata
     if adata.isbacked and adata.is_view:
         raise InputError("A view of a file cannot take results. Call `.to_memory()` on it.")
-    _, (own, runner_up, scores, embedding) = per_cell(
-        fitted, reader, None, lambda cells: _annotation(fitted, cells)
+    infer = partial(_annotation, fitted, reader, unknown.find(fitted, reader))
+    _, (leaves, runner_up, candidate, scores, embedding, posterior) = per_cell_with_counts(
+        fitted, reader, None, infer
     )
-    labels = {key: categorical(own, names), f"{key}_runner_up": categorical(runner_up, names)}
+    new_types = [f"new {k}" for k in range(candidate.max(initial=NO_TYPE) + 1)]
+    judged = {
+        f"{key}_unknown": (candidate != NO_TYPE) | (scores[:, 2] > unknown.NOVEL_ALONE),
+        f"{key}_candidate": categorical(candidate, new_types),
+    }
+    level_of = {key: "default", f"{key}_coarse": "coarse", f"{key}_fine": "fine"}
+    cuts = {column: types.level(level) for column, level in level_of.items()}
+    labels = {column: categorical(cut.of_cells(leaves), cut.names) for column, cut in cuts.items()}
+    labels[f"{key}_runner_up"] = categorical(runner_up, types.names)
     columns = [f"{key}_{score}" for score in ("probability", "agreement", "novelty")]
     obsm = {
         f"X_{key}": np.nan_to_num(embedding),
-        f"X_{key}_state": states.positions(fitted, *states.posterior(fitted, reader, None)),
+        f"X_{key}_state": states.positions(
+            fitted, leaves, states.pooled(fitted, reader, leaves, posterior)
+        ),
     }
     uns = {
-        f"{column}_colors": _palette(fitted.types, values.categories)
+        f"{column}_colors": _palette(colors(types, level_of.get(column, "default")), values)
         for column, values in labels.items()
     }
     params = _params(fitted)
 
-    for column, values in (labels | dict(zip(columns, scores.T, strict=True))).items():
+    for column, values in (labels | dict(zip(columns, scores.T, strict=True)) | judged).items():
         adata.obs[column] = values
+    adata.uns.pop(f"{key}_candidate_colors", None)
     adata.obsm.update(obsm)
     adata.uns.update(uns | {key: {"params": params}})
     # scanpy refuses to plot with a dendrogram of labels that are gone.
-    drawn = adata.uns.get(f"dendrogram_{key}", {}).get("categories_ordered")
-    if drawn is not None and set(drawn) != set(labels[key].categories):
-        del adata.uns[f"dendrogram_{key}"]
+    for column, values in labels.items():
+        drawn = adata.uns.get(f"dendrogram_{column}", {}).get("categories_ordered")
+        if drawn is not None and set(drawn) != set(values.categories):
+            del adata.uns[f"dendrogram_{column}"]
 
 
-def _annotation(fitted: Fitted, cells: Cells) -> list[Tensor]:
-    catalogue, of_types = fitted.types, fitted.probabilities(cells)
-    types = of_types.argmax(1)
-    own = catalogue.type_of_leaf[types]
-    of_groups = group_sums(of_types.T, catalogue.type_of_leaf, len(catalogue.names)).T
-    best_other, runner_up = of_groups.scatter(1, own[:, None], -1).max(1)
-    error = (decoding.decoded(fitted, cells, types) - cells.state_features).square().sum(1)
+def _annotation(
+    fitted: Fitted, reader: CellReader, candidates: unknown.Candidates, cells: Cells, counts: Tensor
+) -> list[Tensor]:
+    level, leaves = fitted.types.default, fitted.leaves(cells)
+    of_types, own = probabilities(fitted, cells, leaves, level), level.of_leaf[leaves, None]
+    best_other, runner_up = of_types.scatter(1, own.clamp_min(0), -1).max(1)
+    error = (decoding.decoded(fitted, cells, leaves) - cells.state_features).square().sum(1)
+    expression = reader.expression(cells, counts)
+    candidate = candidates.of(cells, expression).where(own[:, 0] != NO_TYPE, NO_TYPE)
     scores = [
-        of_groups.gather(1, own[:, None])[:, 0].clamp_max(1),
-        copies.agreement(copies.votes(fitted, cells)),
-        error / catalogue.usual_error(types, cells.log_depth),
+        of_types.gather(1, own.clamp_min(0))[:, 0].clamp_max(1),
+        copies.agreement(copies.votes(fitted, cells, level)),
+        fitted.types.summaries.novelty(leaves, cells.log_depth, expression, error),
     ]
-    runner_up = runner_up.where(best_other >= 0, UNASSIGNED)
-    return [own, runner_up, torch.stack(scores, 1), decoding.embedding(fitted, cells, types)]
+    return [
+        leaves,
+        runner_up.where(best_other >= 0, NO_TYPE),
+        candidate,
+        torch.stack(scores, 1).where(own != NO_TYPE, torch.nan),
+        decoding.embedding(fitted, cells, leaves),
+        fitted.mixture.states(cells, fitted.types.categories[leaves]),
+    ]
 
 
-def _palette(types: Catalogue, names: Iterable[str]) -> np.ndarray:
-    color_of = colors(types)
-    return np.array([color_of[name] for name in names], object)
+def _palette(color_of: dict[str, str], labels: pd.Categorical) -> np.ndarray:
+    return np.array([color_of[name] for name in labels.categories], object)
 
 
 def _params(fitted: Fitted) -> dict[str, object]:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from scvi_cplmix._analysis import labels, states
+from scvi_cplmix._analysis import states
 from scvi_cplmix._analysis.per_cell import per_cell
 from scvi_cplmix._analysis.sums import log_normalised
 from scvi_cplmix._config import whole_number
@@ -20,7 +20,7 @@ def table(fitted: Fitted, reader: CellReader) -> pd.DataFrame:
     types, posterior = states.posterior(fitted, reader, None)
     positions, groups = (
         states.positions(fitted, types, posterior),
-        labels.types_of_leaves(fitted.types, types),
+        fitted.types.default.of_cells(types),
     )
     _, (log_depth,) = per_cell(fitted, reader, None, lambda cells: [cells.log_depth])
     tables = {}
@@ -40,7 +40,7 @@ def genes(fitted: Fitted, reader: CellReader, cell_type: str, axis: int) -> pd.D
     """All genes, ranked by how closely they follow the axis."""
     rows, position = _along(fitted, reader, cell_type, axis)
     position = (position - position.mean()) / max(position.std(), 1e-12)
-    moments = np.zeros((3, len(reader.layout.gene_names)))
+    moments = np.zeros((3, len(reader.dataset.genes.names)))
     for wanted, counts in reader.dataset.all_genes(rows):
         values = log_normalised(counts)
         on_axis = position[np.searchsorted(rows, wanted)]
@@ -49,8 +49,9 @@ def genes(fitted: Fitted, reader: CellReader, cell_type: str, axis: int) -> pd.D
     spread = np.sqrt((mean_square - mean**2).clip(1e-12))
     table = pd.DataFrame(
         {"correlation": slope / spread, "slope": slope},
-        reader.layout.gene_names.rename("gene"),
+        reader.dataset.genes.names.rename("gene"),
     )
+    table["symbol"] = reader.dataset.genes.symbols.to_numpy()
     return table.sort_values("correlation", key=np.abs, ascending=False, kind="stable")
 
 
@@ -66,8 +67,7 @@ def traversal(fitted: Fitted, cell_type: str, axis: int) -> pd.DataFrame:
 def expression(fitted: Fitted, reader: CellReader, cell_type: str, axis: int) -> pd.DataFrame:
     """Observed expression of the type's cells, by their position on the axis."""
     rows, position = _along(fitted, reader, cell_type, axis)
-    dataset, projection = reader.dataset, fitted.projection
-    parts = [projection.expression(c, dataset.missing_genes) for _, c in dataset.model_genes(rows)]
+    parts = [fitted.projection.expression(c, reader.missing) for _, c in reader.count_chunks(rows)]
     index = pd.Index(position, name="position")
     return pd.DataFrame(torch.cat(parts).numpy(), index, fitted.schema.genes)
 
@@ -82,7 +82,7 @@ def _along(
     """The rows of a type's cells, and their positions on an axis."""
     group, axis = fitted.types.position(cell_type), _axis(fitted, axis)
     types, posterior = states.posterior(fitted, reader, None)
-    rows = np.flatnonzero(labels.types_of_leaves(fitted.types, types) == group)
+    rows = np.flatnonzero(fitted.types.default.of_cells(types) == group)
     if not len(rows):
         raise InputError(f"These data hold no cells of type {cell_type!r}.")
     return rows, states.positions(fitted, types[rows], posterior[rows])[:, axis].astype(float)

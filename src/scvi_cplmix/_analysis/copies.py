@@ -1,14 +1,17 @@
 """The augmenter's copies of cells, and the arms' votes on them."""
 
+from functools import partial
+
 import pandas as pd
 import torch
 from anndata import AnnData
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from scvi_cplmix._analysis.per_cell import UNASSIGNED, categorical, per_cell
+from scvi_cplmix._analysis.per_cell import categorical, per_cell
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.catalogue import NO_TYPE, Level
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._seeding import seeded
 
@@ -19,7 +22,11 @@ def expression(
     """One copy of each cell, as cells by genes."""
 
     def infer(cells: Cells) -> list[Tensor]:
-        return [fitted.projection.to_expression(_copies(fitted, cells).type_features)]
+        return [
+            fitted.projection.to_expression(
+                fitted.network.rna.projected(_copies(fitted, cells).type_features)
+            )
+        ]
 
     with seeded(seed, fitted.device):
         index, (copies,) = per_cell(fitted, reader, indices, infer)
@@ -28,16 +35,16 @@ def expression(
 
 def beside_cells(fitted: Fitted, reader: CellReader, seed: int) -> tuple[AnnData, AnnData]:
     """The type features of the cells, and of one copy of each."""
-    group = fitted.types.type_of_leaf
+    group = fitted.types.default.of_leaf
 
     def infer(cells: Cells) -> list[Tensor]:
         sides = cells, _copies(fitted, cells)
-        types = [group[fitted.probabilities(side).argmax(1)] for side in sides]
+        types = [group[fitted.leaves(side)] for side in sides]
         return [torch.stack([side.type_features for side in sides], 1), torch.stack(types, 1)]
 
     with seeded(seed, fitted.device):
         index, (values, types) = per_cell(fitted, reader, None, infer)
-    filled = types[:, 0] != UNASSIGNED
+    filled = types[:, 0] != NO_TYPE
     cells, copies = (
         AnnData(
             values[filled, side],
@@ -50,13 +57,28 @@ def beside_cells(fitted: Fitted, reader: CellReader, seed: int) -> tuple[AnnData
     return cells, copies
 
 
-def votes(fitted: Fitted, cells: Cells, *, pooled: bool = False) -> Tensor:
-    """The groups that the arms give to copies of the cells: cells by draws by arms."""
-    types, mixture = fitted.types, fitted.mixture
-    n_slots = mixture.arms.n_types
-    weights = torch.zeros(n_slots).index_copy(0, types.slots, types.boost)
-    group = torch.zeros(n_slots, dtype=torch.long).index_copy(0, types.slots, types.type_of_leaf)
-    return group[(mixture.pooled_votes if pooled else mixture.votes)(cells, weights)]
+def votes(fitted: Fitted, cells: Cells, level: Level, *, pooled: bool = False) -> Tensor:
+    """The types that the arms give to copies of their own: cells by draws by arms.
+
+    All cells share the same noise, so a cell's result never depends on its company. For votes
+    that are `pooled` over cells, each has its own, so that luck averages out.
+    """
+    mixture = fitted.mixture
+
+    def read(part: Cells, noise: Tensor) -> Tensor:
+        noise = torch.randn_like(noise.expand(-1, part.n_cells, -1)) if pooled else noise
+        return torch.cat(mixture.votes(part, noise), -1).transpose(0, 1)
+
+    def vote(noise: Tensor) -> Tensor:
+        both = mixture.in_chunks(partial(read, noise=noise), cells).flatten(0, 1)
+        copies, of_categories = both.tensor_split([cells.type_features.shape[1]], 1)
+        as_cells = Cells.plain(copies)._replace(local=cells.local.repeat_interleave(len(noise), 0))
+        return level.of_leaf[fitted.types.routing.leaves(of_categories, as_cells)].view(
+            cells.n_cells, -1
+        )
+
+    with seeded(0, fitted.device):
+        return torch.stack([vote(noise) for noise in mixture.fixed_noise], 1)
 
 
 def agreement(votes: Tensor) -> Tensor:
@@ -67,4 +89,4 @@ def agreement(votes: Tensor) -> Tensor:
 def _copies(fitted: Fitted, cells: Cells) -> Cells:
     mixture = fitted.mixture
     copies = mixture.in_chunks(lambda x: mixture.augmenter.sample(x, 1)[0], cells.type_features)
-    return Cells(copies, copies, cells.log_depth)
+    return cells._replace(type_features=copies)

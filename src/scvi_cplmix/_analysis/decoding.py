@@ -34,14 +34,16 @@ def normalized_expression(
     return pd.DataFrame(values, index, fitted.schema.genes)
 
 
-def decoded(fitted: Fitted, cells: Cells, types: Tensor) -> Tensor:
+def decoded(fitted: Fitted, cells: Cells, leaves: Tensor) -> Tensor:
     """The state features that the first arm reconstructs."""
-    mixture, slots = fitted.mixture, fitted.types.slots[types]
-    return mixture.decode(slots, mixture.states(cells, slots)[..., 0])
+    mixture, categories = fitted.mixture, fitted.types.categories[leaves]
+    return mixture.decode(categories, mixture.states(cells, categories)[..., 0])
 
 
-def embedding(fitted: Fitted, cells: Cells, types: Tensor) -> Tensor:
+def embedding(fitted: Fitted, cells: Cells, leaves: Tensor) -> Tensor:
     """Halfway between the cells' features and their reconstruction."""
-    corrected = cells._replace(state_features=cells.type_features)
-    halfway = (cells.type_features + decoded(fitted, corrected, types)) / 2
+    rna = fitted.network.rna
+    corrected = cells._replace(state_features=rna.projected(cells.type_features))
+    halfway, width = cells.type_features.clone(), corrected.state_features.shape[1]
+    halfway[:, :width].lerp_(decoded(fitted, corrected, leaves) * rna.scale[:width], 0.5)
     return torch.nn.functional.normalize(halfway, dim=1)

@@ -1,9 +1,9 @@
 """Signs that a type is an artefact. Each function returns one value for each type."""
 
 import numpy as np
-import pandas as pd
 
 from scvi_cplmix._analysis.sums import Sums
+from scvi_cplmix._data.genes import Genes
 
 MIN_PARENT_SHARE = 0.15
 MAX_DOUBLET_MISFIT = 0.2
@@ -45,9 +45,9 @@ def from_one_batch(by_batch: np.ndarray) -> np.ndarray:
     return is_lopsided & (overall**sizes < ONE_BATCH_CHANCE)
 
 
-def low_quality(sums: Sums, genes: pd.Index, depth: np.ndarray, usual_depth: float) -> np.ndarray:
+def low_quality(sums: Sums, genes: Genes, depth: np.ndarray, usual_depth: float) -> np.ndarray:
     """Whether cells have few counts, or many from mitochondria."""
-    mitochondrial = sums.counts[:, genes.astype(str).str.lower().str.startswith("mt-")].sum(1)
+    mitochondrial = sums.counts[:, genes.mitochondrial].sum(1)
     share = mitochondrial / sums.counts.sum(1).clip(1)
     usual_share = mitochondrial.sum() / sums.counts.sum()
     return (depth < LOW_DEPTH * usual_depth) | (

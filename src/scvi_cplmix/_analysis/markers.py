@@ -7,21 +7,30 @@ from scvi_cplmix._analysis import labels
 from scvi_cplmix._analysis.sums import Sums
 from scvi_cplmix._config import whole_number
 from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.catalogue import Level
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError
 
 
 def markers(
-    fitted: Fitted, reader: CellReader, n_genes: int | None, against: str, as_dict: bool
+    fitted: Fitted,
+    reader: CellReader,
+    level: Level,
+    n_genes: int | None,
+    against: str,
+    as_dict: bool,
 ) -> pd.DataFrame | dict[str, list[str]]:
     """Each type's genes, the best first."""
     if against not in ("rest", "nearest"):
         raise InputError(f"`against` is 'rest' or 'nearest', not {against!r}.")
-    names = np.array(fitted.types.names, object)
-    genes, nearest = reader.layout.gene_names.to_numpy(), labels.nearest_types(fitted.types)
+    names = np.array(level.names, object)
+    genes, nearest = (
+        reader.dataset.genes.names.to_numpy(),
+        labels.nearest_types(fitted.types, level),
+    )
     default = 3 if as_dict else len(genes)
     n_genes = whole_number("n_genes", default if n_genes is None else n_genes, 1)
-    sums = Sums.of(reader.dataset, labels.types_of(fitted, reader), len(names))
+    sums = Sums.of(reader.dataset, labels.types_of(fitted, reader, level), len(names))
     columns = {"detected": sums.mean(sums.detected)}
     for side, other in (("rest", sums.rest()), ("nearest", sums.take(nearest))):
         columns[f"effect_size_{side}"] = sums.effect_size(other)
@@ -33,5 +42,10 @@ def markers(
     if as_dict:
         return dict(zip(names[present], genes[best].tolist(), strict=True))
     group, gene = present.repeat(best.shape[1]), best.ravel()
-    keys = {"type": names[group], "gene": genes[gene], "nearest_type": names[nearest[group]]}
+    keys = {
+        "type": names[group],
+        "gene": genes[gene],
+        "symbol": reader.dataset.genes.symbols[gene],
+        "nearest_type": names[nearest[group]],
+    }
     return pd.DataFrame(keys | {name: table[group, gene] for name, table in columns.items()})

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from scvi_cplmix._analysis import states
-from scvi_cplmix._analysis.per_cell import UNASSIGNED, per_cell
+from scvi_cplmix._analysis.per_cell import per_cell
 from scvi_cplmix._config import whole_number
-from scvi_cplmix._data.matrix import row_numbers
+from scvi_cplmix._data.selection import row_numbers
 from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.catalogue import NO_TYPE
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._graph.prior import PairwiseStatePrior, expected_distance
 from scvi_cplmix._messages import InputError
@@ -37,7 +38,7 @@ def pair_distances(fitted: Fitted, reader: CellReader, pairs: ArrayLike) -> np.n
     if pairs.ndim != 2 or pairs.shape[1] != 2 or pairs.dtype == bool:
         raise InputError(f"`pairs` must be positions of shape (n_pairs, 2), not {pairs.shape}.")
     cells = _posterior(fitted, reader)
-    first, second = (torch.from_numpy(row_numbers(end, len(cells.names))) for end in pairs.T)
+    first, second = (torch.from_numpy(row_numbers(end, cells.names)) for end in pairs.T)
     return _distances(fitted, cells, first, second).numpy()
 
 
@@ -46,7 +47,7 @@ def best_matches(
 ) -> pd.DataFrame:
     """For each chosen cell, the nearest others of its type."""
     n_matches, cells = whole_number("n_matches", n_matches, 1), _posterior(fitted, reader)
-    rows = torch.from_numpy(row_numbers(indices, len(cells.names)))
+    rows = torch.from_numpy(row_numbers(indices, cells.names))
     # A learned correlation can only be had pair by pair, so it reorders a shortlist.
     n_listed = min(n_matches + SHORTLIST * (cells.state_features is not None), len(cells.names))
     own_part = (cells.mean.square() + cells.scale.square()).sum(1)
@@ -82,8 +83,10 @@ def _posterior(fitted: Fitted, reader: CellReader) -> _Posterior:
         )
     # Linked states can differ by less than float32 resolves beside their variance.
     mean, scale = torch.from_numpy(np.nan_to_num(moments)).double().unbind(-1)
-    names = pd.Index(reader.dataset.adata.obs_names)
-    return _Posterior(names, torch.from_numpy(types), mean, scale, state_features)
+    names = reader.dataset.names
+    return _Posterior(
+        names, torch.from_numpy(states.state_spaces(fitted, types)), mean, scale, state_features
+    )
 
 
 def _distances(fitted: Fitted, cells: _Posterior, first: Tensor, second: Tensor) -> Tensor:
@@ -94,6 +97,6 @@ def _distances(fitted: Fitted, cells: _Posterior, first: Tensor, second: Tensor)
             ends = cells.state_features[i], cells.state_features[j]
             rho = mixture.in_chunks(lambda a, b, p=prior: p.correlation(a, b)[0], *ends)
         a, b = (Normal(cells.mean[k], cells.scale[k], validate_args=False) for k in (i, j))
-        comparable = (cells.types[i] == cells.types[j]) & (cells.types[i] != UNASSIGNED)
+        comparable = (cells.types[i] == cells.types[j]) & (cells.types[i] != NO_TYPE)
         parts.append(expected_distance(a, b, rho).where(comparable, torch.inf))
     return torch.cat(parts)

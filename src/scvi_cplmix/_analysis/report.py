@@ -5,27 +5,33 @@ import pandas as pd
 
 from scvi_cplmix._analysis import copies, flags, labels
 from scvi_cplmix._analysis.sums import Sums
+from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.catalogue import LEVELS, NO_TYPE
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._partition import merging
-from scvi_cplmix._partition.gaps import GAP_BELOW, Points, bridge_density
+from scvi_cplmix._partition.gaps import GAP_BELOW, bridge_densities, softened
+from scvi_cplmix._partition.labels import cross_table
 
 N_PARTING_GENES = 5
 
 
-def type_report(fitted: Fitted, reader: CellReader) -> pd.DataFrame:
+def type_report(fitted: Fitted, reader: CellReader, level_name: str) -> pd.DataFrame:
     """One row for each type."""
-    names = fitted.types.names
-    groups, nearest = labels.types_of(fitted, reader), labels.nearest_types(fitted.types)
+    level = fitted.types.level(level_name)
+    names, summaries = level.names, fitted.types.summaries
+    groups, nearest = (
+        labels.types_of(fitted, reader, level),
+        labels.nearest_types(fitted.types, level),
+    )
     sums = Sums.of(reader.dataset, groups, len(names))
-    genes, batches = reader.layout.gene_names, reader.layout.batches
+    genes, batches = reader.dataset.genes, reader.layout.batches
     rows, sample = reader.collect(reader.training_rows())
     totals = np.concatenate([c.sum(1) for _, c in reader.dataset.all_genes(rows)])
-    votes = copies.votes(fitted, sample, pooled=True)
+    votes = copies.votes(fitted, sample, level, pooled=True)
     measured = pd.DataFrame({"depth": totals, "agreement": copies.agreement(votes)})
     by_type = measured.groupby(groups[rows])
     depth = by_type["depth"].median().reindex(range(len(names))).to_numpy()
-    bridges = _bridges(Points.of(sample), groups[rows], nearest)
+    bridges = _bridges(sample, groups[rows], nearest)
     codes = np.zeros_like(groups) if batches is None else batches.codes.astype(int)
     by_batch = np.zeros((len(names), codes.max() + 1))
     np.add.at(by_batch, (groups[groups >= 0], codes[groups >= 0]), 1)
@@ -34,11 +40,14 @@ def type_report(fitted: Fitted, reader: CellReader) -> pd.DataFrame:
     report = pd.DataFrame(
         {
             "n_cells": sums.n_cells[:, 0],
+            "stability": level.means(fitted.types.stability, summaries.sizes)[
+                :, LEVELS.index(level_name)
+            ].numpy(),
             "agreement": by_type["agreement"].mean().reindex(range(len(names))).to_numpy(),
             "nearest_type": [names[k] for k in nearest],
             "separation": np.select([bridges < GAP_BELOW, bridges >= 0], ["gap", "gradient"], ""),
             "bridge_density": bridges,
-            "parting_genes": [", ".join(map(str, genes[best])) for best in above],
+            "parting_genes": [", ".join(map(str, genes.symbols[best])) for best in above],
             "largest_batch_share": by_batch.max(1) / by_batch.sum(1).clip(1),
             "median_depth": depth,
             "doublet": [pair is not None for pair in parents],
@@ -57,26 +66,29 @@ def type_report(fitted: Fitted, reader: CellReader) -> pd.DataFrame:
 
 def consensus(fitted: Fitted, reader: CellReader) -> pd.DataFrame:
     """How one arm's types fall among another's."""
-    names = fitted.types.names
-    votes = copies.votes(fitted, reader.collect(reader.training_rows())[1], pooled=True)
-    table = merging.cross_table(votes.numpy(), votes.roll(1, -1).numpy(), len(names))
-    return pd.DataFrame(table / table.sum(1, keepdims=True).clip(1), names, names)
+    level = fitted.types.default
+    votes = copies.votes(fitted, reader.collect(reader.training_rows())[1], level, pooled=True)
+    size = len(level.names) + 1
+    table = cross_table(votes.numpy() + 1, votes.roll(1, -1).numpy() + 1, (size, size))[1:, 1:]
+    return pd.DataFrame(table / table.sum(1, keepdims=True).clip(1), level.names, level.names)
 
 
 def merge_scores(fitted: Fitted) -> pd.DataFrame:
     """One row for each merge."""
-    _, scores = fitted.types, np.array(fitted.progress.merge_scores)
+    _, settings, scores = fitted.types, fitted.settings, np.array(fitted.progress.merge_scores)
     n_left = pd.RangeIndex(len(scores), 0, -1, name="n_types")
-    merged = np.cumprod(scores >= merging.MERGE_ABOVE).astype(bool)
-    if fitted.settings.n_types is not None:
-        merged = n_left.to_numpy() >= fitted.settings.n_types
+    merged = np.cumprod(scores >= 0).astype(bool) | (n_left >= settings.max_types)
+    if settings.n_types is not None:
+        merged = n_left >= settings.n_types
     return pd.DataFrame({"score": scores, "merged": merged}, n_left)
 
 
-def _bridges(cells: Points, groups: np.ndarray, nearest: np.ndarray) -> np.ndarray:
-    bridges = np.full(len(nearest), np.nan)
-    for own, other in enumerate(nearest):
-        sides = cells.take(groups == own), cells.take(groups == other)
-        if own != other and min(len(side.features) for side in sides) > 1:
-            bridges[own] = bridge_density(*sides)
-    return bridges
+def _bridges(cells: Cells, groups: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+    kept, own = groups != NO_TYPE, np.arange(len(nearest))
+    sizes = np.bincount(groups[kept], minlength=len(own))
+    measurable = (nearest != own) & (np.minimum(sizes, sizes[nearest]) > 1)
+    if not measurable.any():
+        return np.full(len(own), np.nan)
+    wanted = (nearest[:, None] == own) & measurable[:, None]
+    table = bridge_densities(softened(cells.type_features)[kept], groups[kept], wanted)
+    return np.where(measurable, table[own, nearest], np.nan)

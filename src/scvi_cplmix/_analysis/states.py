@@ -7,13 +7,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from scvi_cplmix._analysis import labels
-from scvi_cplmix._analysis.per_cell import UNASSIGNED, per_cell
-from scvi_cplmix._data.matrix import row_numbers
+from scvi_cplmix._analysis.per_cell import per_cell
+from scvi_cplmix._data.selection import row_numbers
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import StateAxes
+from scvi_cplmix._fitted.catalogue import NO_TYPE
 from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._fitted.summaries import StateAxes
 from scvi_cplmix._graph.pooling import pooled_states
 from scvi_cplmix._graph.prior import StatePrior
 
@@ -28,42 +28,66 @@ def state(fitted: Fitted, reader: CellReader, indices: ArrayLike | None) -> np.n
 def posterior(
     fitted: Fitted, reader: CellReader, indices: ArrayLike | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's type, and the mean and scale of its state. Linked cells pool their states."""
+    """Each cell's leaf, and the mean and scale of its state. Linked cells pool their states."""
 
     def infer(cells: Cells) -> list[Tensor]:
-        types = fitted.leaves(cells)
-        return [types, fitted.mixture.states(cells, fitted.types.slots[types])]
+        leaves = fitted.leaves(cells)
+        return [leaves, fitted.mixture.states(cells, fitted.types.categories[leaves])]
 
-    graph = reader.layout.graph
-    if graph is None or not isinstance(fitted.network.graph_prior, StatePrior):
-        types, posterior = per_cell(fitted, reader, indices, infer)[1]
-        return types, posterior
-    rows = row_numbers(indices, reader.dataset.n_cells)
-    types, posterior = per_cell(fitted, reader, None, infer)[1]
-    posterior[..., 0] = pooled_states(posterior[..., 0], types, graph)
-    return types[rows], posterior[rows]
+    if not _is_pooled(fitted, reader):
+        leaves, posterior = per_cell(fitted, reader, indices, infer)[1]
+        return leaves, posterior
+    rows = row_numbers(indices, reader.dataset.names)
+    leaves, posterior = per_cell(fitted, reader, None, infer)[1]
+    return leaves[rows], pooled(fitted, reader, leaves, posterior)[rows]
 
 
-def positions(fitted: Fitted, types: np.ndarray, posterior: np.ndarray) -> np.ndarray:
-    """States on the fixed axes of each cell's group."""
+def pooled(
+    fitted: Fitted, reader: CellReader, leaves: np.ndarray, posterior: np.ndarray
+) -> np.ndarray:
+    """The posterior of all cells, after linked cells have pulled on each other's means."""
+    if _is_pooled(fitted, reader):
+        posterior[..., 0] = pooled_states(
+            posterior[..., 0], state_spaces(fitted, leaves), reader.layout.graph
+        )
+    return posterior
+
+
+def _is_pooled(fitted: Fitted, reader: CellReader) -> bool:
+    return reader.layout.graph is not None and isinstance(fitted.network.graph_prior, StatePrior)
+
+
+def state_spaces(fitted: Fitted, leaves: np.ndarray) -> np.ndarray:
+    """A number that cells share if their states can be compared, or `NO_TYPE`."""
+    catalogue = fitted.types
+    pairs = torch.stack([catalogue.categories, catalogue.default.of_leaf], 1)
+    spaces = pairs.unique(dim=0, return_inverse=True)[1].where(pairs[:, 1] != NO_TYPE, NO_TYPE)
+    return np.append(spaces.numpy(), NO_TYPE)[leaves]
+
+
+def positions(fitted: Fitted, leaves: np.ndarray, posterior: np.ndarray) -> np.ndarray:
+    """States on the fixed axes of each cell's type."""
     positions = np.full(posterior.shape[:2], np.nan, np.float32)
-    for axes, rows in _blocks(fitted, labels.types_of_leaves(fitted.types, types)):
-        slots = fitted.types.slots[torch.from_numpy(types[rows])]
-        decoded = fitted.mixture.decode(slots, torch.from_numpy(posterior[rows, :, 0]))
+    for axes, rows in _blocks(fitted, fitted.types.default.of_cells(leaves)):
+        categories = fitted.types.categories[torch.from_numpy(leaves[rows])]
+        decoded = fitted.mixture.decode(categories, torch.from_numpy(posterior[rows, :, 0]))
         positions[rows] = axes.positions(decoded).numpy()
     return positions
 
 
 def axes_of(fitted: Fitted, group: int) -> StateAxes:
     """A type's axes, each pointing towards the gene that changes most."""
-    axes, decode = fitted.types.state_axes(group), fitted.projection.to_expression
+    axes, decode = (
+        fitted.types.summaries.state_axes(fitted.types.default.of_leaf == group),
+        fitted.projection.to_expression,
+    )
     change = decode(axes.centre + axes.steps) - decode(axes.centre - axes.steps)
     largest = change.gather(1, change.abs().argmax(1, keepdim=True))
     return axes._replace(steps=axes.steps.where(largest >= 0, -axes.steps))
 
 
 def _blocks(fitted: Fitted, groups: np.ndarray) -> Iterator[tuple[StateAxes, np.ndarray]]:
-    for group in np.unique(groups[groups != UNASSIGNED]):
+    for group in np.unique(groups[groups != NO_TYPE]):
         axes, rows = axes_of(fitted, int(group)), np.flatnonzero(groups == group)
         for start in range(0, len(rows), CELLS_PER_BLOCK):
             yield axes, rows[start : start + CELLS_PER_BLOCK]

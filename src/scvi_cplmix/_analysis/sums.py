@@ -28,7 +28,7 @@ class Sums(NamedTuple):
     @classmethod
     def of(cls, dataset: Dataset, groups: np.ndarray, n_groups: int) -> "Sums":
         """Read the cells whose group is not negative."""
-        totals = np.zeros((4, n_groups, len(dataset.layout.gene_names)))
+        totals = np.zeros((4, n_groups, len(dataset.genes.names)))
         for rows, counts in dataset.all_genes(np.flatnonzero(groups >= 0)):
             entries = np.ones(len(rows)), (groups[rows], np.arange(len(rows)))
             membership = sparse.csr_array(entries, shape=(n_groups, len(rows)))

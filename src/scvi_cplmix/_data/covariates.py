@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from scvi_cplmix._config import MAX_COVARIATE_COLUMNS
-from scvi_cplmix._messages import InputError, examples, logger
+from scvi_cplmix._messages import InputError, examples
 
 Keys = str | Iterable[str] | None
 
@@ -26,6 +27,10 @@ class Design(NamedTuple):
     def take(self, rows: np.ndarray) -> "Design":
         """Some of the cells."""
         return Design(self.known[rows], self.unseen[rows])
+
+    def same_as(self, other: "Design") -> bool:
+        """Whether every cell has the same covariates in both."""
+        return np.array_equal(self.unseen, other.unseen) and not (self.known != other.known).nnz
 
 
 @dataclass
@@ -66,6 +71,17 @@ class Covariates:
         return covariates
 
     @property
+    def keys(self) -> list[str]:
+        """The columns of `obs` that the model reads."""
+        return [*self.levels, *self.moments]
+
+    @property
+    def blocks(self) -> list[slice]:
+        """The design's columns for each categorical covariate. The continuous ones follow."""
+        ends = accumulate(map(len, self.levels.values()), initial=0)
+        return [slice(*bounds) for bounds in pairwise(ends)]
+
+    @property
     def kept(self) -> np.ndarray:
         """For each column of the design, whether its effect stays in the state."""
         owners = [key for key, levels in self.levels.items() for _ in levels] + list(self.moments)
@@ -83,7 +99,6 @@ class Covariates:
         blocks, new_levels = [sparse.csr_array((n_cells, 0))], [np.full(n_cells, -1)]
         for key, levels in self.levels.items():
             if key == self.batch_key and key not in adata.obs.columns:
-                logger.info(f"adata.obs has no {key!r}, so its cells count as one new batch.")
                 codes, known = np.zeros(n_cells, int), np.full(n_cells, -1)
             else:
                 column = categories(adata, key)
@@ -114,8 +129,8 @@ def categories(adata: AnnData, key: str) -> pd.Categorical:
     column = _column(adata, key)
     if pd.api.types.is_float_dtype(column):
         raise InputError(
-            f"adata.obs[{key!r}] holds floats, which cannot be batches or categories. Pass it in "
-            "`continuous_covariate_keys`, or convert it with `.astype('category')`."
+            f"adata.obs[{key!r}] holds floats, which cannot be batches or categories. Convert it "
+            "with `.astype('category')`, or set it up as a continuous covariate."
         )
     stored = pd.Categorical(column).remove_unused_categories()
     return pd.Categorical(
@@ -128,7 +143,7 @@ def _numbers(adata: AnnData, key: str) -> np.ndarray:
     if not pd.api.types.is_numeric_dtype(column):
         raise InputError(
             f"adata.obs[{key!r}] holds text such as {examples(column[:1])}, which cannot be a "
-            "continuous covariate. Pass it in `categorical_covariate_keys`, or convert it."
+            "continuous covariate. Convert it, or set it up as a categorical covariate."
         )
     numbers = column.to_numpy(float)
     if np.isinf(numbers).any():

@@ -1,68 +1,34 @@
 """An AnnData that passed all checks, read as counts of the model's genes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
-import torch
 from anndata import AnnData
 from scipy import sparse
-from torch import Tensor
 
-from scvi_cplmix._config import MIN_CELLS
-from scvi_cplmix._data import genes
 from scvi_cplmix._data.covariates import Covariates, Design
+from scvi_cplmix._data.genes import Genes, describe
 from scvi_cplmix._data.graph import read_graph
-from scvi_cplmix._data.matrix import Location, locate, locations, read_chunks
-from scvi_cplmix._data.survey import Survey, fingerprints, survey
-from scvi_cplmix._messages import InputError, logger
-
-CELLS_FOR_GENE_CHOICE = 20_000
-
-
-@dataclass
-class Schema:
-    """What the model expects of any data. It is saved with the model."""
-
-    layer: str | None
-    use_raw: bool
-    genes: list[str]
-    covariates: Covariates
-    graph_key: str | None
-    has_edges: bool
-    are_counts: bool
-    n_cells: int
-
-    def setup_args(self) -> dict[str, object]:
-        """The arguments of `setup_anndata` that led here."""
-        covariates = self.covariates
-        return {
-            "layer": self.layer,
-            "use_raw": self.use_raw,
-            "batch_key": covariates.batch_key,
-            "categorical_covariate_keys": [
-                key for key in covariates.levels if key != covariates.batch_key
-            ],
-            "continuous_covariate_keys": list(covariates.moments),
-            "state_covariate_keys": covariates.state_keys,
-            "graph_key": self.graph_key,
-        }
+from scvi_cplmix._data.matrix import locations, read_chunks
+from scvi_cplmix._data.survey import Survey, fingerprints
+from scvi_cplmix._messages import InputError
 
 
 @dataclass
 class Layout:
     """Where one AnnData keeps what the model needs. It holds no reference to the AnnData."""
 
-    location: Location
-    gene_names: pd.Index
     survey: Survey
+    covariates: Covariates
     design: Design
     batches: pd.Categorical | None
+    graph_key: str | None
     graph: sparse.csr_array | None
-    columns: np.ndarray = field(init=False)
-    """The column of each of the model's genes, or -1."""
+    columns: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    """The place of each of the model's genes among the data's, or -1."""
 
 
 class Dataset:
@@ -71,115 +37,92 @@ class Dataset:
     def __init__(self, adata: AnnData, layout: Layout):
         self.adata, self.layout = adata, layout
 
-    @classmethod
-    def for_training(
-        cls,
-        adata: AnnData,
-        location: Location,
-        covariates: Covariates,
-        mask_var: object,
-        graph_key: str | None,
-    ) -> tuple["Dataset", Schema]:
-        """Check training data, and settle what the model will expect from then on."""
-        if adata.n_obs < MIN_CELLS:
-            raise InputError(f"The model needs at least {MIN_CELLS} cells, not {adata.n_obs}.")
-        names = location.gene_names(adata)
-        mask = genes.user_mask(adata, mask_var, names)
-        dataset = cls._checked(adata, location, covariates, graph_key)
-        if mask is None:
-            sample = dataset.sample_rows(CELLS_FOR_GENE_CHOICE)
-            mask = genes.most_variable(sparse.vstack([c for _, c in dataset.all_genes(sample)]))
-        genes.check_chosen(names[mask])
-        layout = dataset.layout
-        layout.columns = genes.find(names[mask], names)
-        logger.info(
-            f"{location} is taken for {layout.survey.units.description}. "
-            f"Using {mask.sum():,} of its {len(names):,} genes."
-        )
-        has_edges = layout.graph is not None and layout.graph.nnz > 0
-        return dataset, Schema(
-            *location,
-            list(names[mask]),
-            covariates,
-            graph_key,
-            has_edges,
-            layout.survey.units.are_counts,
-            adata.n_obs,
-        )
-
-    @classmethod
-    def for_query(cls, adata: AnnData, schema: Schema) -> "Dataset":
-        """Check any data against a model. Without the training data's layer, `X` is read."""
-        if not isinstance(adata, AnnData):
-            raise InputError(f"`adata` must be an AnnData, not {type(adata).__name__}.")
-        location = Location(schema.layer, schema.use_raw)
-        if location not in locations(adata):
-            location = locate(adata, None, use_raw=False)
-        columns = genes.find(pd.Index(schema.genes, dtype=object), location.gene_names(adata))
-        graph_key = (
-            schema.graph_key if schema.has_edges and schema.graph_key in adata.obsp else None
-        )
-        dataset = cls._checked(adata, location, schema.covariates, graph_key)
-        dataset.layout.columns = columns
-        units = dataset.layout.survey.units
-        if units.are_counts != schema.are_counts:
-            trained_on = "counts" if schema.are_counts else "values such as TPM or RPKM"
-            raise InputError(
-                f"{location} looks like {units.description}, but the model was trained on "
-                f"{trained_on}. These units cannot be converted: pass the data as {trained_on}."
-            )
-        return dataset
-
-    @classmethod
-    def _checked(
-        cls, adata: AnnData, location: Location, covariates: Covariates, graph_key: str | None
-    ) -> "Dataset":
-        design, batches = covariates.design(adata), covariates.batches(adata)
-        graph = None if graph_key is None else read_graph(adata, graph_key)
-        found = survey(adata, location, batches)
-        return cls(
-            adata, Layout(location, location.gene_names(adata), found, design, batches, graph)
-        )
-
     @property
     def n_cells(self) -> int:
         """The number of cells when the data were checked."""
         return len(self.layout.survey.fingerprints)
 
+    @property
+    def names(self) -> pd.Index:
+        """The cells' names."""
+        return pd.Index(self.adata.obs_names)
+
+    @property
+    def genes(self) -> Genes:
+        """All genes of the data."""
+        return self.layout.survey.genes
+
     @cached_property
-    def missing_genes(self) -> Tensor | None:
-        """A mask of the model's genes that the data lack, if they lack any."""
-        missing = self.layout.columns < 0
-        return torch.from_numpy(missing) if missing.any() else None
+    def distinct_rows(self) -> np.ndarray:
+        """The first copy of each cell. Further copies are no further evidence."""
+        return np.sort(np.unique(self.layout.survey.fingerprints, return_index=True)[1])
 
     def sample_rows(self, at_most: int) -> np.ndarray:
-        """All cells, or a uniform sample that is the same on every call, in file order."""
-        size = min(at_most, self.n_cells)
-        return np.sort(np.random.default_rng(0).choice(self.n_cells, size, replace=False))
+        """All distinct cells, or a uniform sample that is the same on every call, in file order."""
+        rows = self.distinct_rows
+        return np.sort(
+            np.random.default_rng(0).choice(rows, min(at_most, len(rows)), replace=False)
+        )
+
+    def under(self, covariates: Covariates) -> "Dataset":
+        """The same cells, for a model that has come to know more batches."""
+        if covariates == self.layout.covariates:
+            return self
+        return Dataset(
+            self.adata,
+            replace(self.layout, covariates=covariates, design=covariates.design(self.adata)),
+        )
+
+    def require_unchanged(self) -> None:
+        """Refuse data whose shape, gene names, covariates or graph changed since the check."""
+        adata, layout, found = self.adata, self.layout, self.layout.survey
+        shape = self.n_cells, len(found.kinds)
+        if found.location not in locations(adata) or found.location.matrix(adata).shape != shape:
+            raise self._changed_matrix()
+        if (
+            not describe(adata, found.location.use_raw)[0]
+            .take(found.gene_columns)
+            .same_as(found.genes)
+        ):
+            raise _changed("adata.var_names")
+        keys = layout.covariates.keys
+        if keys and not layout.covariates.design(adata).same_as(layout.design):
+            raise _changed(" or ".join(f"adata.obs[{key!r}]" for key in keys))
+        if (
+            layout.graph_key is not None
+            and (read_graph(adata, layout.graph_key) != layout.graph).nnz
+        ):
+            raise _changed(f"adata.obsp[{layout.graph_key!r}]")
 
     def all_genes(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, sparse.csr_array]]:
         """Chunks of the sorted `rows`, with their counts of every gene."""
-        location, found = self.layout.location, self.layout.survey
-        changed = InputError(
-            f"{location} has changed since `setup_anndata`, for example by `log1p` or filtering in "
-            "place. A layer made with `adata.layers[...] = adata.X` changes along with X, so use "
-            "`adata.X.copy()`. Restore the matrix, set up a new model, or pass `adata.copy()`."
-        )
-        matrix = location.matrix(self.adata) if location in locations(self.adata) else None
-        if matrix is None or matrix.shape != (self.n_cells, len(self.layout.gene_names)):
-            raise changed
-        for run, chunk in read_chunks(matrix, rows):
+        found = self.layout.survey
+        for run, chunk in read_chunks(found.location.matrix(self.adata), found.gene_columns, rows):
             if not np.array_equal(fingerprints(chunk), found.fingerprints[run]):
-                raise changed
+                raise self._changed_matrix()
             counts = found.units.to_counts(chunk, run)
             wanted = rows[slice(*np.searchsorted(rows, [run.start, run.stop]))]
             yield wanted, counts if len(wanted) == counts.shape[0] else counts[wanted - run.start]
 
-    def model_genes(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Chunks of the sorted `rows`, with dense counts of the model's genes."""
+    def model_genes(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, sparse.csr_array]]:
+        """The same, with the model's genes. Those that the data lack are zero."""
         columns = self.layout.columns
-        in_order = np.array_equal(columns, np.arange(len(self.layout.gene_names)))
+        in_order = np.array_equal(columns, np.arange(len(self.genes.names)))
         for wanted, counts in self.all_genes(rows):
-            dense = (counts if in_order else counts[:, columns]).toarray()
-            dense[:, columns < 0] = 0
-            yield wanted, torch.from_numpy(dense)
+            if not in_order:
+                counts.resize(counts.shape[0], counts.shape[1] + 1)  # an empty column at -1
+            yield wanted, counts if in_order else counts[:, columns]
+
+    def _changed_matrix(self) -> InputError:
+        return _changed(
+            str(self.layout.survey.location),
+            ", for example by `log1p` or filtering in place. A layer made with "
+            "`adata.layers[...] = adata.X` changes along with X, so use `adata.X.copy()`",
+        )
+
+
+def _changed(what: str, how: str = "") -> InputError:
+    return InputError(
+        f"{what} has changed since `setup_anndata`{how}. Restore it, set up a new model, or let "
+        "this one read the data as they are now with `model.adata = adata`."
+    )

@@ -1,95 +1,192 @@
-"""Chooses the genes to train on, and finds them again in other data by name."""
+"""What each column of a matrix is: its name, its id and symbol, and whether it is a gene at all."""
+
+import re
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from anndata import AnnData
-from scipy import sparse
+from anndata.utils import make_index_unique
 
-from scvi_cplmix._config import MAX_GENES, MIN_GENES
 from scvi_cplmix._messages import InputError, examples, warn
 
-N_CHOSEN = 2000
-OVERDISPERSION = 0.01
-VALUES_PER_BLOCK = 2**21
 MIN_SHARED = 0.5
+ENSEMBL = r"^(ENS[A-Z]*\d{6,})(?:\.\d+)?$"
+NO_NAME = ["", "nan", "NaN", "NA", "None", "<NA>"]
+ID_COLUMNS = r"(gene|feature|ensembl|ensembl_gene)_?ids?|ensembl|ensg|accession|id"
+SYMBOL_COLUMNS = r"(feature|gene|hgnc|mgi|gene_short)_?(name|symbol)s?|symbols?|gene"
+KIND_COLUMNS = r"(feature_?(types?|class)|modality|assay|type)(-.*)?"
+# Named one by one, since CELLxGENE keeps biotypes such as "lncRNA" in the same column.
+OTHER_KINDS = {
+    "protein": r"antibod|^adt$|^ab$|^prot(?:ein)?s?$|protein.(?:expression|abundance)|surface",
+    "peaks": r"peak|atac|accessib",
+    "tags": r"hashtag|^hto$|^cmo$|multiplex|crispr|^s?g(?:uide|rna)s?$|guide.capture|^gdo$"
+    r"|antigen|custom",
+    "controls": r"negative.?(?:control|probe)|codeword|genomic.control|^blank",
+}
 
 
-def user_mask(adata: AnnData, mask_var: object, names: pd.Index) -> np.ndarray | None:
-    """The genes among `names` that the user picked, or `None` if they left it to us."""
-    if mask_var is None:
-        if "highly_variable" not in adata.var.columns:
-            return None
-        mask_var = "highly_variable"
-    if isinstance(mask_var, str):
-        if mask_var not in adata.var.columns:
-            raise InputError(f"`mask_var` names no column of adata.var: {mask_var!r}.")
-        mask_var = adata.var[mask_var]
-    mask = pd.Series(np.asarray(mask_var, object).ravel())
-    # Concatenation leaves a missing value where a gene had no mark.
-    if len(mask) != adata.n_vars or not mask.dropna().isin([0, 1]).all():
-        raise InputError(
-            f"The gene mask must hold True or False for each of the {adata.n_vars:,} genes. "
-            "Pass such an array, or the name of such a column, as `mask_var`."
+class Genes(NamedTuple):
+    """Genes, each under all the names that are known for it."""
+
+    names: pd.Index
+    """As the AnnData calls them, so that scanpy finds them."""
+    ids: pd.Index
+    """Without a version, and empty where unknown."""
+    symbols: pd.Index
+    """The name stands in where no symbol is known."""
+
+    @classmethod
+    def named(cls, names: Any, ids: Any = None, symbols: Any = None) -> "Genes":
+        """Complete what is known. A gene with no name takes its symbol, its id or its place."""
+        names = _text(names)
+        ids, symbols = (_text([""] * len(names) if x is None else x) for x in (ids, symbols))
+        places = [f"unnamed {k} of {len(names)}" for k in range(len(names))]
+        names = _first_known(names, symbols, ids, pd.Index(places))
+        ids = _first_known(_ensembl(ids), _ensembl(names), ids)
+        return cls(names, ids, _first_known(symbols, names))
+
+    def take(self, columns: np.ndarray) -> "Genes":
+        """Some of the genes."""
+        return Genes(*(names[columns] for names in self))
+
+    def same_as(self, other: "Genes") -> bool:
+        """Whether the names are the same, in the same order."""
+        return self.names.equals(other.names)
+
+    @property
+    def mitochondrial(self) -> np.ndarray:
+        """A mask of the mitochondrial genes."""
+        return np.asarray(self.symbols.str.match(r"(\w+_)?mt[-:]", case=False))
+
+    def look_up(self, typed: Any) -> np.ndarray:
+        """The column of each gene that the user typed, by any of its names, or -1."""
+        wanted, columns = _text(typed), np.full(len(typed), -1)
+        for sought, present in (
+            (wanted, self.names),
+            (wanted, self.symbols),
+            (_first_known(_ensembl(wanted), wanted), self.ids),
+        ):
+            first = np.flatnonzero(~present.duplicated() & (present != ""))
+            columns = np.where(
+                columns < 0, np.append(first, -1)[present[first].get_indexer(sought)], columns
+            )
+        return columns
+
+    def find(self, wanted: "Genes") -> np.ndarray:
+        """The column of each wanted gene, or -1. Ids decide first, then names, then symbols."""
+        by_name = [(wanted.names, self.names)]
+        by_symbol = [(make_index_unique(wanted.symbols), make_index_unique(self.symbols))]
+        # Numbers are places, which say nothing about another file.
+        keys = by_symbol + by_name if _is_numbered(self.names) else by_name + by_symbol
+        if _is_numbered(self.names) and not any(map(_is_numbered, (self.symbols, wanted.symbols))):
+            keys = by_symbol
+        columns = np.full(len(wanted.names), -1)
+        for sought, present in [(wanted.ids, self.ids), *keys]:
+            free = np.flatnonzero((present != "") & ~present.duplicated(keep=False))
+            free = np.setdiff1d(free, columns)
+            found = np.append(free, -1)[present[free].get_indexer(sought)]
+            columns = np.where((columns < 0) & ~sought.duplicated(keep=False), found, columns)
+        return columns
+
+
+def describe(adata: AnnData, use_raw: bool) -> tuple[Genes, np.ndarray]:
+    """The columns of `X` or of `raw`, and the kind of each: "gene", or one of `OTHER_KINDS`."""
+    genes, kinds = _read(adata.var, adata.var_names)
+    if not use_raw:
+        return genes, kinds
+    raw, raw_kinds = _read(adata.raw.var, adata.raw.var_names)
+    if _is_numbered(raw.names) and "_index" in adata.raw.var:
+        raw = Genes.named(adata.raw.var["_index"], raw.ids, _column(adata.raw.var, SYMBOL_COLUMNS))
+    columns = raw.find(genes)
+    in_place = (columns == np.arange(len(columns))) | (columns < 0)
+    if len(columns) == len(raw.names) and in_place.all():  # at most renamed since `raw` was set
+        symbols = genes.symbols.where(_ensembl(genes.symbols) == "", raw.symbols)
+        raw, columns = (
+            Genes(genes.names, _first_known(genes.ids, raw.ids), symbols),
+            np.arange(len(columns)),
         )
-    picked = mask.isin([1]).to_numpy()
-    return (
-        picked if names.equals(pd.Index(adata.var_names)) else names.isin(adata.var_names[picked])
-    )
+    marked = (columns >= 0) & (kinds != "gene")
+    raw_kinds[columns[marked]] = kinds[marked]
+    return raw, raw_kinds
 
 
-def most_variable(counts: sparse.csr_array) -> np.ndarray:
-    """A mask of the genes whose Pearson residuals vary most (Lause et al. 2021)."""
-    totals = counts.sum(0)
-    if (totals > 0).sum() <= N_CHOSEN:
-        return totals > 0
-    depth, share = torch.tensor(counts.sum(1))[:, None], torch.tensor(totals / totals.sum())
-    limit = len(depth) ** 0.5
-    moments = torch.zeros(2, len(totals), dtype=torch.float64)
-    step = max(VALUES_PER_BLOCK // len(totals), 1)
-    for start in range(0, len(depth), step):
-        expected = depth[start : start + step] * share
-        residuals = torch.from_numpy(counts[start : start + step].toarray()).sub_(expected)
-        residuals *= (
-            expected.addcmul_(expected, expected, value=OVERDISPERSION).add_(1e-12).rsqrt_()
-        )
-        moments[0] += residuals.clamp_(-limit, limit).sum(0)
-        moments[1] += residuals.square_().sum(0)
-    spread = moments[1] - moments[0].square() / len(depth)
-    return np.isin(np.arange(len(totals)), spread.argsort(stable=True)[-N_CHOSEN:])
-
-
-def check_chosen(chosen: pd.Index) -> None:
-    """Refuse too few genes, or too many."""
-    if not MIN_GENES <= len(chosen) <= MAX_GENES:
+def match(wanted: Genes, present: Genes) -> np.ndarray:
+    """The columns of a model's genes in other data. Too few of them are refused."""
+    columns = present.find(wanted)
+    repeated = present.names[present.names.duplicated()]
+    refuse_repeated(repeated[repeated.isin(wanted.names[present.ids[columns] == ""])])
+    if (columns >= 0).mean() < MIN_SHARED:
         raise InputError(
-            f"The model needs from {MIN_GENES} to {MAX_GENES:,} genes, but has {len(chosen):,}. "
-            "Check the matrix, `mask_var` and adata.var['highly_variable']."
+            f"{_overlap(columns)} At least half are needed. {_diagnose(wanted, present)}"
         )
+    if (columns < 0).any():
+        warn(f"{_overlap(columns)} The missing genes are given their mean in the training cells.")
+    return columns
 
 
-def find(wanted: pd.Index, names: pd.Index) -> np.ndarray:
-    """The position of each wanted gene among `names`, or -1 where it is missing."""
-    relevant = np.flatnonzero(names.isin(wanted))
-    shared = names[relevant]
-    if shared.has_duplicates:
+def refuse_repeated(repeated: pd.Index) -> None:
+    """Raise an error if there are any."""
+    if len(repeated):
         raise InputError(
-            f"Gene names are repeated: {examples(shared[shared.duplicated()].unique())}. "
+            f"Gene names are repeated: {examples(repeated.unique())}. "
             "Call `adata.var_names_make_unique()`, or sum the repeated genes."
         )
-    overlap = f"The data hold {len(shared):,} of the model's {len(wanted):,} genes."
-    if len(shared) < MIN_SHARED * len(wanted):
-        raise InputError(f"{overlap} At least half are needed. {_diagnose(wanted, names)}")
-    if len(shared) < len(wanted):
-        warn(f"{overlap} The missing genes are given their mean in the training cells.")
-    return np.append(relevant, -1)[shared.get_indexer(wanted)]
 
 
-def _diagnose(wanted: pd.Index, names: pd.Index) -> str:
-    sides = f"the model has {examples(wanted[:2])} and the data {examples(names[:2])}"
-    wanted, names = wanted.astype(str), names.astype(str)
-    if wanted.str.lower().isin(names.str.lower()).mean() >= MIN_SHARED:
+def _overlap(columns: np.ndarray) -> str:
+    return f"The data hold {(columns >= 0).sum():,} of the model's {len(columns):,} genes."
+
+
+def _diagnose(wanted: Genes, present: Genes) -> str:
+    sides = f"the model has {examples(wanted.names[:2])} and the data {examples(present.names[:2])}"
+    if wanted.symbols.str.lower().isin(present.symbols.str.lower()).mean() >= MIN_SHARED:
         return f"The names differ in letter case: {sides}. Rename adata.var_names to match."
-    if len({genes.str.match(r"ENS[A-Z]*\d{6}").mean() > 0.5 for genes in (wanted, names)}) > 1:
-        return f"One side uses Ensembl ids and the other symbols: {sides}. Convert adata.var_names."
+    if len({(genes.ids != "").mean() > 0.5 for genes in (wanted, present)}) > 1:
+        return (
+            f"One side has only Ensembl ids and the other only symbols: {sides}. "
+            "Add the model's names to adata.var, as 'gene_ids' or 'gene_symbols'."
+        )
     return f"Pass data with all its genes, or train on the shared ones; {sides}."
+
+
+def _read(var: Any, names: Any) -> tuple[Genes, np.ndarray]:
+    kinds = np.full(len(names), "gene", object)
+    for key in _keys(var, KIND_COLUMNS):
+        values = pd.Categorical(_text(var[key]))
+        for kind, pattern in OTHER_KINDS.items():
+            kinds[values.categories.str.contains(pattern, case=False)[values.codes]] = kind
+    return Genes.named(names, _column(var, ID_COLUMNS), _column(var, SYMBOL_COLUMNS)), kinds
+
+
+def _keys(var: Any, pattern: str) -> list[str]:
+    return [
+        key for key in var.columns if re.fullmatch(pattern, re.sub("[ .]", "_", str(key).lower()))
+    ]
+
+
+def _column(var: Any, pattern: str) -> pd.Index | None:
+    """The first column with such a title, unless it only counts the rows."""
+    columns = (_text(var[key]) for key in _keys(var, pattern))
+    return next((column for column in columns if not _is_numbered(column)), None)
+
+
+def _text(values: Any) -> pd.Index:
+    text = [x.decode() if isinstance(x, bytes) else str(x) for x in np.asarray(values, object)]
+    names = pd.Index(text, dtype=object)
+    return names.where(~names.isin(NO_NAME), "")
+
+
+def _ensembl(names: pd.Index) -> pd.Index:
+    return names.str.extract(ENSEMBL, expand=False).fillna("")
+
+
+def _first_known(names: pd.Index, *others: pd.Index) -> pd.Index:
+    for other in others:
+        names = names.where(names != "", other)
+    return names
+
+
+def _is_numbered(names: pd.Index) -> bool:
+    """Whether the names are row numbers, perhaps of a larger table. Entrez ids are far larger."""
+    return all(name.isdigit() and len(name) < 6 for name in names)

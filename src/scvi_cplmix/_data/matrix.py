@@ -5,12 +5,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 from anndata.abc import CSCDataset
 from scipy import sparse
 
-from scvi_cplmix._messages import InputError, examples
+from scvi_cplmix._messages import InputError
 
 VALUES_PER_CHUNK = 2**23
 
@@ -29,11 +28,6 @@ class Location(NamedTuple):
     def as_argument(self) -> str:
         """What to pass to `setup_anndata` to choose this matrix."""
         return "use_raw=True" if self.use_raw else f"layer={self.layer!r}"
-
-    def gene_names(self, adata: AnnData) -> pd.Index:
-        """The names of the matrix's columns."""
-        names = adata.raw.var_names if self.use_raw else adata.var_names
-        return pd.Index(np.asarray(names, object))
 
     def matrix(self, adata: AnnData) -> Any:
         """The matrix as AnnData holds it: in memory, on disk or lazy."""
@@ -65,9 +59,9 @@ def locate(adata: AnnData, layer: str | None, use_raw: bool) -> Location:
 
 
 def read_chunks(
-    matrix: Any, wanted_rows: np.ndarray | None = None
+    matrix: Any, columns: np.ndarray, wanted_rows: np.ndarray | None = None
 ) -> Iterator[tuple[slice, sparse.csr_array]]:
-    """Runs of rows as float32 CSR with no stored zeros, skipping runs with no `wanted_rows`."""
+    """The sorted `columns` as float32 CSR with no stored zeros, in runs that hold wanted rows."""
     if isinstance(matrix, CSCDataset):
         matrix = matrix.to_memory()  # each run of rows would read the whole file
     if sparse.issparse(matrix):
@@ -79,7 +73,8 @@ def read_chunks(
     starts = np.arange(0, n_cells, step) if wanted_rows is None else wanted_rows // step * step
     for start in np.unique(starts).tolist():
         rows = slice(start, min(start + step, n_cells))
-        yield rows, _canonical(matrix[rows])
+        chunk = _canonical(matrix[rows])
+        yield rows, chunk if len(columns) == n_genes else chunk[:, columns]
 
 
 def _canonical(chunk: Any) -> sparse.csr_array:
@@ -101,22 +96,3 @@ def reduce_rows(operation: np.ufunc, values: np.ndarray, chunk: sparse.csr_array
     result = np.zeros(len(filled), values.dtype)
     result[filled] = operation.reduceat(values, chunk.indptr[:-1][filled])
     return result
-
-
-def row_numbers(indices: object, n_cells: int) -> np.ndarray:
-    """Positions of cells, from positions in any order or from a boolean mask."""
-    rows = np.arange(n_cells) if indices is None else np.atleast_1d(np.asarray(indices))
-    if rows.dtype == bool and rows.shape == (n_cells,):
-        return np.flatnonzero(rows)
-    if rows.size == 0:
-        return np.zeros(0, int)
-    if (
-        rows.ndim > 1
-        or rows.dtype.kind not in "iu"
-        or not -n_cells <= rows.min() <= rows.max() < n_cells
-    ):
-        raise InputError(
-            f"`indices` must be positions below {n_cells}, or a boolean mask of that length; "
-            f"got {len(rows)} values: {examples(rows[:4])}."
-        )
-    return rows.astype(int) % n_cells

@@ -1,6 +1,5 @@
 """Reads a whole matrix once, to refuse what cannot be used and to learn its units."""
 
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -8,81 +7,116 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from scvi_cplmix._data.matrix import Location, locations, read_chunks
-from scvi_cplmix._data.units import LINEAR, Clues, Units, decide_units, gather_clues
+from scvi_cplmix._data.genes import Genes, describe
+from scvi_cplmix._data.matrix import Location, read_chunks
+from scvi_cplmix._data.units import SCALES, Clues, Units, decide_units, gather_clues
 from scvi_cplmix._messages import InputError, examples
+
+MIN_CELLS_FOR_PATTERNS = 20
 
 
 class WrongMatrixError(InputError):
-    """The matrix holds no expression, though another of the same AnnData may."""
+    """The matrix holds no expression that we can read, though another of the AnnData may."""
 
 
 class Survey(NamedTuple):
     """What is known about a matrix that passed all checks."""
 
+    location: Location
+    kinds: np.ndarray
+    """What each column of the matrix measures. The fields below cover only the genes."""
+    genes: Genes
     units: Units
     fingerprints: np.ndarray
     """One number for each cell, which changes with its values."""
+    n_detected: np.ndarray
+    """For each gene, the cells in which it is not zero."""
+
+    @property
+    def gene_columns(self) -> np.ndarray:
+        """The columns that are genes."""
+        return gene_columns(self.kinds)
+
+
+def gene_columns(kinds: np.ndarray) -> np.ndarray:
+    """The columns that are genes. A matrix with none, such as of proteins alone, is read whole."""
+    return np.flatnonzero((kinds == "gene") | (kinds != "gene").all())
 
 
 def fingerprints(chunk: sparse.csr_array) -> np.ndarray:
     """A weighted sum of each row, with another weight for each column."""
-    return chunk @ np.sin(np.arange(1, chunk.shape[1] + 1, dtype=np.float32))
+    return chunk @ np.random.default_rng(0).random(chunk.shape[1])
 
 
-def survey(adata: AnnData, location: Location, batches: pd.Categorical | None = None) -> Survey:
+def survey(
+    adata: AnnData,
+    location: Location,
+    stated: str | None = None,
+    batches: pd.Categorical | None = None,
+) -> Survey:
     """Check the matrix at `location`. `batches` only serve to say where a problem lies."""
-    try:
-        return _survey(adata, location, batches)
-    except WrongMatrixError as error:
-        raise InputError(f"{error} {_way_out(adata, location)}") from None
-
-
-def _survey(adata: AnnData, location: Location, batches: pd.Categorical | None) -> Survey:
-    clues, prints, bad_columns = [], [], []
+    genes, kinds = describe(adata, location.use_raw)
+    columns = gene_columns(kinds)
+    genes, n_detected = genes.take(columns), np.zeros(len(columns), int)
+    parts, prints, bad_columns, first = [], [], [], None
     bad_rows: list[np.ndarray] = []
-    for rows, chunk in read_chunks(location.matrix(adata)):
+    for rows, chunk in read_chunks(location.matrix(adata), columns):
         bad = np.flatnonzero(~np.isfinite(chunk.data))
         if len(bad) or bad_rows:
             bad_rows.append(rows.start + np.searchsorted(chunk.indptr, bad, "right") - 1)
             bad_columns.append(chunk.indices[bad])
         elif chunk.data.min(initial=0) < 0:
             raise WrongMatrixError(
-                f"{location} has negative values, so it was probably scaled. "
+                f"{location} has negative values, as after scaling, CLR or Pearson residuals. "
                 "The model needs counts, or normalised or log-normalised values."
             )
         else:
-            clues.append(gather_clues(chunk))
+            first = chunk if first is None else first
+            parts.append(gather_clues(chunk))
             prints.append(fingerprints(chunk))
+            n_detected += np.bincount(chunk.indices, minlength=len(columns))
     if bad_rows:
-        cells, genes = np.concatenate(bad_rows), np.concatenate(bad_columns)
+        cells, where = np.concatenate(bad_rows), np.concatenate(bad_columns)
         raise InputError(
             f"{location} has {len(cells):,} NaN or infinite values, in cells "
             f"{examples(adata.obs_names[np.unique(cells)[:4]])} and genes "
-            f"{examples(location.gene_names(adata)[np.unique(genes)[:4]])}. "
+            f"{examples(genes.names[np.unique(where)[:4]])}. "
             "Drop those cells or genes, or set the values to 0."
         )
-    if not any(part.filled.any() for part in clues):
+    if first is None or not n_detected.any():
         raise WrongMatrixError(f"{location} is empty or all zero.")
-    units, stray = decide_units(Clues(*map(np.concatenate, zip(*clues, strict=True))))
+    clues = Clues(*map(np.concatenate, zip(*parts, strict=True)))
+    units, stray = decide_units(clues, stated)
     if stray.any():
-        where = f"cells {examples(adata.obs_names[stray][:4])}"
+        place = f"cells {examples(adata.obs_names[stray][:4])}"
         if batches is not None:
-            where = f"batches {examples(pd.unique(batches[stray]))}"
-        kind = "log values" if units.scale == LINEAR else "counts or other units"
+            place = f"batches {examples(pd.unique(batches[stray]))}"
+        kind = "log values" if units.scale == "linear" else "counts or other units"
         raise InputError(
             f"{location} mixes counts and log-normalised values: {stray.sum():,} cells, in "
-            f"{where}, hold {kind}, unlike the rest. Join the samples again from their counts."
+            f"{place}, hold {kind}, unlike the rest. Join the samples again from their counts."
         )
-    return Survey(units, np.concatenate(prints))
+    if clues.largest.max() > SCALES[units.scale].largest:
+        raise InputError(
+            f"{location} reaches {clues.largest.max():.4g}, too much for {units.scale}."
+        )
+    if not units.is_certain and (doubt := _doubt(first, clues, units)):
+        raise WrongMatrixError(f"{location} cannot be turned back into counts: {doubt}.")
+    return Survey(location, kinds, genes, units, np.concatenate(prints), n_detected)
 
 
-def _way_out(adata: AnnData, refused: Location) -> str:
-    """Advice that names the other matrices of `adata` that would do."""
-    advice = []
-    for location in locations(adata):
-        with suppress(InputError):
-            if location != refused:
-                holds = _survey(adata, location, None).units.description.partition(",")[0]
-                advice.append(f"{location} holds {holds}: pass `{location.as_argument()}`.")
-    return " ".join(advice) or "Load the counts again, and keep a copy of them in a layer."
+def _doubt(chunk: sparse.csr_array, clues: Clues, units: Units) -> str | None:
+    """Why values on no known lattice are neither fractional counts nor TPM, nor their logarithms."""
+    if chunk.shape[0] < MIN_CELLS_FOR_PATTERNS:
+        return None
+    lowest = np.full(chunk.shape[1], np.inf, np.float32)
+    np.minimum.at(lowest, chunk.indices, chunk.data)
+    repeats = (chunk.data == lowest[chunk.indices]) & (chunk.data != np.rint(chunk.data))
+    if repeats.sum() - np.isfinite(lowest).sum() > 0.1 * chunk.nnz:
+        return "each gene has a scale of its own, as after CLR across cells or scaling"
+    spread = np.sqrt((chunk.power(2).mean(0) - chunk.mean(0) ** 2).clip(0))[np.isfinite(lowest)]
+    if np.isclose(spread, 1, atol=0.15).mean() > 0.5 and abs(np.median(spread) - 1) < 0.05:
+        return "the genes were scaled to unit variance"
+    if units.scale != "linear" and clues.largest.max() < SCALES["log1p_twice"].largest:
+        return "its values are as small as after CLR, or after taking the logarithm twice"
+    return None

@@ -15,6 +15,7 @@ from scvi_cplmix._data.matrix import reduce_rows
 N_PROBES = 48
 LARGEST_LOWEST_COUNT = 12
 LATTICE_TOLERANCE = 4e-3
+WIDEST_TOLERANCE = 0.3
 LARGEST_TESTABLE_COUNT = 1000
 LARGEST_LOG_VALUE = 20
 LARGEST_NATURAL_LOG_VALUE = 14
@@ -27,20 +28,29 @@ class Scale(NamedTuple):
     name: str
     undo: Callable[[np.ndarray], np.ndarray]
     largest: float
+    """Values past it are not believed to be on this scale."""
+
+    def linear(self, values: np.ndarray) -> np.ndarray:
+        """The values before the function was applied."""
+        return self.undo(np.minimum(values, self.largest))
 
 
 def _logarithm(name: str, base: float) -> Scale:
-    factor, largest = float(np.log(base)), float(LARGEST_LOG_VALUE / np.log(base))
-    return Scale(name, lambda values: np.expm1(np.minimum(values, largest) * factor), largest)
+    factor = float(np.log(base))
+    return Scale(name, lambda values: np.expm1(values * factor), LARGEST_LOG_VALUE / factor)
 
 
-SCALES = [
-    Scale("", lambda values: values, np.inf),
-    _logarithm("log-", np.e),
-    _logarithm("log2-", 2),
-    _logarithm("log10-", 10),
-]
-LINEAR, NATURAL_LOG, LOG2 = 0, 1, 2
+SCALES = {
+    "linear": Scale("", lambda values: values, np.inf),
+    "log1p": _logarithm("log-", np.e),
+    "log2": _logarithm("log2-", 2),
+    "log10": _logarithm("log10-", 10),
+    "sqrt": Scale("square roots of ", np.square, 1e9),
+    "arcsinh": Scale("arcsinh-", np.sinh, LARGEST_LOG_VALUE),
+    "log1p_twice": Scale("twice-log-", lambda values: np.expm1(np.expm1(values)), 3.0),
+}
+STATED_UNITS = ("counts", *SCALES)
+COLUMN = {name: column for column, name in enumerate(SCALES)}
 
 
 class Clues(NamedTuple):
@@ -64,20 +74,21 @@ class Units(NamedTuple):
     description: str
     are_counts: bool
     """Whether values are proportional to molecules or reads, and not divided by gene length."""
-    scale: int
+    scale: str
     step: np.ndarray
     """For each cell, what one count became."""
     on_lattice: np.ndarray
+    is_certain: bool = True
+    """Whether a lattice or a constant total proves the scale."""
 
     def to_counts(self, chunk: sparse.csr_array, rows: slice) -> sparse.csr_array:
         """Convert the cells in `rows`, in place."""
-        if self.scale != LINEAR or (self.step[rows] != 1).any():
+        if self.scale != "linear" or (self.step[rows] != 1).any():
             lengths = np.diff(chunk.indptr)
-            counts = SCALES[self.scale].undo(chunk.data.astype(float))
+            counts = SCALES[self.scale].linear(chunk.data.astype(float))
             counts /= self.step[rows].repeat(lengths)
-            rounded = np.rint(counts)
-            exact = self.on_lattice[rows].repeat(lengths) & np.isclose(counts, rounded, 1e-3, 0)
-            chunk.data = np.where(exact, rounded, counts).astype(np.float32)
+            exact = self.on_lattice[rows].repeat(lengths) & (counts > 0.5)
+            chunk.data = np.where(exact, np.rint(counts), counts).astype(np.float32)
         return chunk
 
 
@@ -90,16 +101,19 @@ def gather_clues(chunk: sparse.csr_array) -> Clues:
     low, step = np.ones_like(total), np.full_like(total, np.nan)
     probes = _probes(chunk) if chunk.nnz else np.ones((len(whole), 1))
     # A scaled cell is whole too, if its depth happens to divide the target.
-    step[whole, LINEAR] = np.gcd.reduce(probes[whole].clip(1, 2**53).astype(int), 1)
+    step[whole, 0] = np.gcd.reduce(probes[whole].clip(1, 2**53).astype(int), 1)
     if whole.all():
         return Clues(filled, whole, largest, whole, total, low, step)
     smallest = reduce_rows(np.minimum, chunk.data, chunk).astype(float)
-    for column, (_, undo, _) in enumerate(SCALES):
-        total[:, column] = reduce_rows(np.add, undo(chunk.data), chunk)
-        low[:, column] = undo(probes[:, N_PROBES // 10]).clip(1e-30, 1e30)
-        step[~whole, column] = _lattice_step(undo(probes[~whole]), undo(smallest[~whole]))
-    # Values past the range of a logarithm were clipped above, and would fit anything.
-    beyond = largest[:, None] > [scale.largest for scale in SCALES]
+    values = np.column_stack([smallest, probes])[~whole]
+    slack = _rounding(values)
+    for column, scale in enumerate(SCALES.values()):
+        total[:, column] = reduce_rows(np.add, scale.linear(chunk.data), chunk)
+        low[:, column] = scale.linear(probes[:, N_PROBES // 10]).clip(1e-30, 1e30)
+        linear = scale.linear(values)
+        step[~whole, column] = _lattice_step(linear, scale.linear(values + slack) / linear - 1)
+    # Values past the range of a scale were clipped above, and would fit anything.
+    beyond = largest[:, None] > [scale.largest for scale in SCALES.values()]
     step[beyond] = total[beyond] = np.nan
     varied = (np.diff(probes) > 0).sum(1) >= 3
     return Clues(filled, whole, largest, varied, total, low, step)
@@ -112,65 +126,76 @@ def _probes(chunk: sparse.csr_array) -> np.ndarray:
     return np.sort(chunk.data[positions].astype(float))
 
 
-def _lattice_step(probes: np.ndarray, smallest: np.ndarray) -> np.ndarray:
-    step = np.full(len(probes), np.nan)
+def _rounding(values: np.ndarray) -> np.ndarray:
+    """How far each value may be off, from being stored in half precision or with few decimals."""
+    is_half = values.max() < 2**15 and (values.astype(np.float16) == values).all()
+    slack = values * (2**-10 if is_half else 2**-22)
+    for decimals in range(1, 6):
+        if (np.abs(values - values.round(decimals)) <= slack).all():
+            return slack + 0.5 / 10**decimals
+    return slack
+
+
+def _lattice_step(values: np.ndarray, error: np.ndarray) -> np.ndarray:
+    """The step of each row, whose smallest value comes first. `error` is relative."""
+    step = np.full(len(values), np.nan)
     for lowest_count in range(1, LARGEST_LOWEST_COUNT + 1):
         rows = np.flatnonzero(np.isnan(step))
-        counts = probes[rows] * (lowest_count / smallest[rows, None])
-        testable = counts < LARGEST_TESTABLE_COUNT
-        off = testable & (np.abs(counts - np.rint(counts)) > LATTICE_TOLERANCE)
+        counts = values[rows] * (lowest_count / values[rows, :1])
+        tolerance = LATTICE_TOLERANCE + counts * (error[rows] + error[rows, :1])
+        testable = (counts < LARGEST_TESTABLE_COUNT) & (tolerance < WIDEST_TOLERANCE / lowest_count)
+        off = testable & (np.abs(counts - np.rint(counts)) > tolerance)
         fitting = rows[~off.any(1) & (testable.mean(1) > 0.2)]
-        step[fitting] = smallest[fitting] / lowest_count
+        step[fitting] = values[fitting, 0] / lowest_count
     return step
 
 
-def decide_units(clues: Clues) -> tuple[Units, np.ndarray]:
+def decide_units(clues: Clues, stated: str | None = None) -> tuple[Units, np.ndarray]:
     """The units of most cells, and a mask of the cells that are plainly on another scale."""
     fractional = ~clues.whole
-    ones = np.ones(len(fractional), np.float32)
-    if not fractional.any():
-        return Units("counts", True, LINEAR, ones, clues.whole), fractional
+    ones, none = np.ones(len(fractional), np.float32), np.zeros_like(fractional)
+    if stated == "counts" or not fractional.any():
+        return Units("counts", True, "linear", ones, clues.whole), none
     fits = np.isfinite(clues.step)
-    votes = fits[fractional].mean(0)
-    on_lattice = votes.max() > 0.5 and _lattice_is_telling(fits, clues)
-    scale = int(votes.argmax()) if on_lattice else _scale_without_lattice(clues)
-    if on_lattice:
-        step = np.where(fits[:, scale], clues.step[:, scale], clues.low[:, scale])
-        description = f"{SCALES[scale].name}normalised counts, and converted back to counts"
-        units = Units(description, True, scale, step, fits[:, scale])
-    elif scale == LINEAR and _look_like_counts(clues):
-        units = Units("fractional counts", True, LINEAR, ones, clues.whole)
+    name = stated or list(SCALES)[fits[fractional].mean(0).argmax()]
+    column = COLUMN[name]
+    if fits[fractional, column].mean() > 0.5 and _lattice_is_telling(fits[:, column], clues):
+        step = np.where(fits[:, column], clues.step[:, column], clues.low[:, column])
+        description = f"{SCALES[name].name}normalised counts, and converted back to counts"
+        units = Units(description, True, name, step, fits[:, column])
     else:
-        step = np.maximum(clues.low[:, scale], clues.total[:, scale] / MAX_DEPTH)
-        description = f"{SCALES[scale].name}normalised values such as TPM or RPKM"
-        units = Units(description, False, scale, step, np.zeros_like(fractional))
-    stray = clues.filled & clues.varied & fits.any(1) & ~fits[:, scale]
-    stray &= stray.mean() > 0.002
-    return units, stray | (clues.whole & (clues.largest > 1) & (scale == NATURAL_LOG))
+        proven = stated or _scale_of_constant_total(clues)
+        name = proven or _likely_scale(clues)
+        column = COLUMN[name]
+        step = np.fmax(clues.low[:, column], clues.total[:, column] / MAX_DEPTH)
+        description = f"{SCALES[name].name}normalised values such as TPM or RPKM"
+        units = Units(description, False, name, step, none, bool(proven))
+        if (
+            name == "linear"
+            and not proven
+            and np.median(clues.total[fractional, 0]) < MAX_DEPTH / 5
+        ):
+            units = Units("fractional counts", True, name, ones, clues.whole, False)
+    stray = clues.filled & clues.varied & fits.any(1) & ~fits[:, column]
+    stray &= (stray.mean() > 0.002) & (stated is None)
+    return units, stray | (clues.whole & (clues.largest > 1) & (name == "log1p"))
 
 
 def _lattice_is_telling(fits: np.ndarray, clues: Clues) -> bool:
     """Cells with one or two distinct values fit a lattice by chance, so ask the others too."""
     telling = clues.varied & ~clues.whole
-    return not telling.any() or fits[telling].mean(0).max() > 0.3
+    return not telling.any() or fits[telling].mean() > 0.3
 
 
-def _is_constant(totals: np.ndarray) -> bool:
-    return bool(np.isclose(totals, np.median(totals), rtol=2e-3).mean() > 0.8)
+def _scale_of_constant_total(clues: Clues) -> str | None:
+    totals = clues.total[~clues.whole]
+    constant = np.isclose(totals, np.median(totals, 0), rtol=2e-3).mean(0) > 0.8
+    return list(SCALES)[constant.argmax()] if constant.any() else None
 
 
-def _scale_without_lattice(clues: Clues) -> int:
-    fractional = ~clues.whole
-    for scale in range(len(SCALES)):
-        if _is_constant(clues.total[fractional, scale]):
-            return scale
-    largest = clues.largest[fractional]
+def _likely_scale(clues: Clues) -> str:
+    largest = clues.largest[~clues.whole]
     # Logarithms squeeze the cells' largest values together. In counts they vary with depth.
     if largest.max() > LARGEST_LOG_VALUE or largest.std() > 0.25 * largest.mean():
-        return LINEAR
-    return NATURAL_LOG if largest.max() <= LARGEST_NATURAL_LOG_VALUE else LOG2
-
-
-def _look_like_counts(clues: Clues) -> bool:
-    totals = clues.total[~clues.whole, LINEAR]
-    return not _is_constant(totals) and np.median(totals) < MAX_DEPTH / 5
+        return "linear"
+    return "log1p" if largest.max() <= LARGEST_NATURAL_LOG_VALUE else "log2"

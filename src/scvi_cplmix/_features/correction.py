@@ -1,109 +1,173 @@
-"""Removes the effects of batches and covariates from features, type by type."""
+"""Removes the effects of batches and covariates from features, region by region."""
 
-from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import torch
 from scipy import sparse
+from sklearn.cluster import kmeans_plusplus
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from scvi_cplmix._data.covariates import Design
+from scvi_cplmix._data.covariates import Covariates, Design
+from scvi_cplmix._features import shifts
 
-N_REGIONS = 40
+N_REGIONS = 24
 CELLS_PER_REGION = 40
-SHARPNESS = 20.0
+FIRST_SHARPNESS, SHARPNESS = 5.0, 20.0
+REACH = 2.5
+"""How much further than its shared shift a batch may move in one region."""
+PRIOR_CELLS = 1.0
 RIDGE = 0.03
 N_ROUNDS = 10
 N_SETTLING_ROUNDS = 4
-UNSEEN_PRIOR_CELLS = 10
 
 
 class Correction(nn.Module):
     """A mixture of linear models, one for each region of feature space.
 
     As in Harmony (Korsunsky et al. 2019), effects are measured within soft clusters. Unlike there,
-    nothing pushes a cluster to hold every batch, and its effects are shrunk towards those of all
-    clusters. So a type that only one batch holds moves with its batch, and not onto another type.
+    nothing pushes a cluster to hold every batch, and a batch moves only on evidence.
     """
 
     centres: Tensor
     shared_effects: Tensor
     effects: Tensor
+    baselines: Tensor
+    """The usual value of a continuous covariate in each region. It belongs to the type."""
 
-    def __init__(self, n_columns: int, n_features: int):
+    def __init__(self, covariates: Covariates, n_features: int):
         super().__init__()
+        self.kept, self.blocks = covariates.kept, covariates.blocks
+        n_columns = len(self.kept)
+        self.continuous = slice(n_columns - len(covariates.moments), None)
         self.register_buffer("centres", torch.zeros(N_REGIONS, n_features))
         self.register_buffer("shared_effects", torch.zeros(n_columns, n_features))
         self.register_buffer("effects", torch.zeros(n_columns, N_REGIONS, n_features))
+        self.register_buffer("baselines", torch.zeros(n_columns, N_REGIONS))
 
-    def fit(self, features: Tensor, design: sparse.csr_array) -> None:
-        """Learn the regions and the effects within them."""
-        if not design.shape[1]:
+    def fit(self, features: Tensor, design: sparse.csr_array) -> np.ndarray:
+        """Learn the regions and the effects. Returns a mask of the levels that were left apart."""
+        is_alone = np.zeros(len(self.kept), bool)
+        if not len(self.kept):
+            return is_alone
+        members, values = self._unpack(design)
+        self._regress(features, values, torch.eye(1, N_REGIONS).expand(len(features), -1))
+        for block in self.blocks:
+            rest = self._without_shared(features, design).numpy()
+            shared, is_alone[block] = shifts.among_batches(
+                shifts.Populations.of(rest, members[block])
+            )
+            self.shared_effects[block] = torch.from_numpy(shared)
+            is_alone[block] &= len(shared) > 1
+        self._fit_regions(features, design, self._without_shared(features, design), self._reach())
+        return is_alone & ~self.shared_effects.any(1).numpy()
+
+    def extend(self, earlier: "Correction", features: Tensor, design: sparse.csr_array) -> None:
+        """Take over the verdicts of a correction of the first few `features`."""
+        if not len(self.kept):
             return
+        width = earlier.centres.shape[1]
+        membership = earlier.settle(features[:, :width], design)[1]
+        reach = earlier._reach() * features.shape[1] / width
+        self.shared_effects[:, :width] = earlier.shared_effects
+        for _ in range(2):
+            corrected = self._measure(features, design, membership, reach)
+        self._fit_regions(features, design, corrected, reach)
+
+    def _fit_regions(
+        self, features: Tensor, design: sparse.csr_array, corrected: Tensor, reach: np.ndarray
+    ) -> None:
+        self.effects[:] = self.shared_effects[:, None]
         n_regions = int(np.clip(len(features) // CELLS_PER_REGION, 1, N_REGIONS))
-        everywhere = torch.zeros(len(features), N_REGIONS)
-        everywhere[:, 0] = 1
-        self._regress(features, design, everywhere)
-        corrected = features - self._effect(design, everywhere)
-        self.centres[:n_regions] = corrected[torch.randperm(len(features))[:n_regions]]
-        for _ in range(N_ROUNDS):
-            membership = self._soft_kmeans(corrected)
-            self._regress(features, design, membership)
-            corrected = features - self._effect(design, membership)
+        self.centres[:n_regions] = _spread_out(corrected, n_regions)
+        # Blurred regions hold all batches, even where a type responds strongly to its batch.
+        for sharpness in np.geomspace(FIRST_SHARPNESS, SHARPNESS, N_ROUNDS):
+            self._soft_kmeans(corrected)
+            corrected = self._measure(
+                features, design, self._membership(corrected, sharpness), reach
+            )
 
-    def forward(
-        self, features: Tensor, design: sparse.csr_array, kept: np.ndarray
-    ) -> tuple[Tensor, Tensor]:
-        """`features` without any effect, and with only those of the `kept` columns."""
-        if not design.shape[1]:
+    def _unpack(self, design: sparse.csr_array) -> tuple[list[np.ndarray], np.ndarray]:
+        """The rows of each level, and the values of the continuous covariates."""
+        columns = design.tocsc()
+        return np.split(columns.indices, columns.indptr[1:-1]), columns[
+            :, self.continuous
+        ].toarray()
+
+    def _reach(self) -> np.ndarray:
+        """How far each level may move: a few times its own shift, or the usual one."""
+        sizes = self.shared_effects.norm(dim=1).numpy()
+        for block in self.blocks:
+            sizes[block] = sizes[block].clip(np.median(sizes[block]))
+        return REACH * sizes
+
+    def _measure(
+        self, features: Tensor, design: sparse.csr_array, membership: Tensor, reach: np.ndarray
+    ) -> Tensor:
+        """Fit each covariate's effects to what the others leave, and return what all leave."""
+        (members, values), columns = self._unpack(design), design.tocsc()
+        for block in self.blocks:
+            self.effects[block] = 0
+            rest = (features - self._effect(columns, membership)).numpy()
+            self._refine(rest, members[block], block, membership.numpy(), reach[block])
+        if values.size:
+            self.effects[self.continuous] = 0
+            self._regress(features - self._effect(columns, membership), values, membership)
+        return features - self._effect(columns, membership)
+
+    def _refine(
+        self,
+        x: np.ndarray,
+        members: list[np.ndarray],
+        block: slice,
+        membership: np.ndarray,
+        reach: np.ndarray,
+    ) -> None:
+        """Measure the batches' effects within regions, none further than its `reach`."""
+        sizes = np.stack([membership[rows].sum(0) for rows in members])[..., None]
+        sums = np.stack([membership[rows].T @ x[rows] for rows in members])
+        shared = self.shared_effects[block].numpy()
+        totals = sums - sizes * shared[:, None]
+        of_others = (sizes.sum(0) - sizes).clip(0)
+        deviations = totals / (sizes + 1e-6) - (totals.sum(0) - totals) / (of_others + 1e-6)
+        # All batches move at once, so each goes only its share of the way.
+        in_common = sizes * of_others / (sizes + of_others + 1e-6)
+        deviations *= of_others / (sizes + of_others + 1e-6)
+        step = shifts.spatial_median(
+            deviations, (in_common / (in_common + shifts.CELLS_FOR_A_VOTE))[..., 0]
+        )
+        step *= (np.linalg.norm(shared + step, axis=1) <= reach)[:, None]
+        shared, deviations = shared + step, deviations - step[:, None]
+        deviations *= in_common / (in_common + PRIOR_CELLS)
+        deviations *= (
+            reach[:, None, None] / (np.linalg.norm(deviations, axis=2, keepdims=True) + 1e-9)
+        ).clip(max=1)
+        self.shared_effects[block] = torch.from_numpy(shared)
+        self.effects[block] = torch.from_numpy(shared[:, None] + deviations)
+
+    def settle(self, features: Tensor, design: sparse.csr_array) -> tuple[Tensor, Tensor]:
+        """`features` without any effect, and the cells' shares in the regions."""
+        corrected, columns = self._without_shared(features, design), design.tocsc()
+        for _ in range(N_SETTLING_ROUNDS):
+            membership = self._membership(corrected)
+            corrected = features - self._effect(columns, membership)
+        return corrected, membership
+
+    def forward(self, features: Tensor, design: sparse.csr_array) -> tuple[Tensor, Tensor]:
+        """`features` without any effect, and with only those that are kept for the state."""
+        if not len(self.kept):
             return features, features
-        corrected = self._without_shared(features, design)
-        for _ in range(N_SETTLING_ROUNDS):
-            membership = self._logits(corrected).softmax(1)
-            corrected = features - self._effect(design, membership)
-        if not kept.any():
+        corrected, membership = self.settle(features, design)
+        usual = self.baselines[self.continuous, :, None] * self.effects[self.continuous]
+        corrected += membership @ usual.sum(0)
+        if not self.kept.any():
             return corrected, corrected
-        only_kept = design @ sparse.diags_array(kept.astype(np.float32))
-        return corrected, corrected + self._effect(only_kept, membership)
-
-    def _logits(self, corrected: Tensor) -> Tensor:
-        similarity = normalize(corrected, dim=1) @ normalize(self.centres, dim=1).T
-        return (SHARPNESS * similarity).masked_fill_(~self.centres.any(1), -1e4)
-
-    def _soft_kmeans(self, corrected: Tensor) -> Tensor:
-        """Move the centres to the cells, and return the cells' membership. Empty regions die."""
-        for _ in range(N_SETTLING_ROUNDS):
-            membership = self._logits(corrected).softmax(1)
-            sizes = membership.sum(0)[:, None]
-            self.centres = (membership.T @ corrected / sizes).where(sizes > 1, 0)
-        return membership
-
-    def _regress(self, features: Tensor, design: sparse.csr_array, membership: Tensor) -> None:
-        """Ridge regression within each region, around the regression pooled over regions."""
-        x, columns = features.double().numpy(), design.astype(np.float64)
-        grams, moments = [], []
-        for weight in membership.double().numpy().T:
-            weighted = columns.T @ sparse.diags_array(weight)
-            sums, total = weighted.sum(1), weight.sum() + 1e-9
-            grams.append((weighted @ columns).toarray() - np.outer(sums, sums) / total)
-            moments.append(weighted @ x - np.outer(sums, weight @ x) / total)
-        expected = columns.power(2).mean(0)
-        shared = np.linalg.solve(sum(grams) + np.eye(len(expected)), sum(moments))
-        self.shared_effects = torch.from_numpy(shared).float()
-        for region, size in enumerate(membership.sum(0).tolist()):
-            ridge = np.diag(RIDGE * size * expected + 1)
-            own = np.linalg.solve(grams[region] + ridge, moments[region] - grams[region] @ shared)
-            self.effects[:, region] = torch.from_numpy(shared + own)
-
-    def _effect(self, design: sparse.csr_array, membership: Tensor) -> Tensor:
-        total = torch.zeros(len(membership), self.centres.shape[1])
-        for effects, (rows, values) in zip(self.effects, _columns(design.tocsc()), strict=True):
-            total.index_add_(0, rows, (membership[rows] * values[:, None]) @ effects)
-        return total
-
-    def _without_shared(self, features: Tensor, design: sparse.csr_array) -> Tensor:
-        return features - torch.from_numpy(design @ self.shared_effects.numpy())
+        only_kept = (design @ sparse.diags_array(self.kept.astype(np.float32))).tocsc()
+        kept = self._effect(only_kept, membership) - membership @ usual[
+            self.kept[self.continuous]
+        ].sum(0)
+        return corrected, corrected + kept
 
     def unseen_shifts(self, features: Tensor, design: Design, n_groups: int) -> Tensor:
         """One shift for each new batch, and a last row of zeros for the cells of known ones.
@@ -111,16 +175,73 @@ class Correction(nn.Module):
         A shift for each region would hide a type that training never saw.
         """
         corrected = self._without_shared(features, design.known)
-        shifts = torch.zeros(n_groups + 1, corrected.shape[1])
-        for group, shift in enumerate(shifts[:-1]):
-            members = corrected[torch.from_numpy(design.unseen == group)]
-            trust = len(members) / (len(members) + UNSEEN_PRIOR_CELLS)
-            for _ in range(N_ROUNDS if len(members) else 0):
-                expected = self._logits(members - shift).softmax(1) @ self.centres
-                shift.copy_(trust * (members - expected).median(0).values)
-        return shifts
+        found = torch.zeros(n_groups + 1, corrected.shape[1])
+        members = [np.flatnonzero(design.unseen == group) for group in range(n_groups)]
+        well_known = np.where(self.centres.any(1), 1e4, 0).astype(np.float32)
+        shift = shifts.against(
+            shifts.Populations.of(corrected.numpy(), members), self.centres.numpy(), well_known
+        ).shift
+        found[:-1] = torch.from_numpy(shift)
+        return found
+
+    def with_levels(self, covariates: Covariates, moves: Tensor) -> "Correction":
+        """A copy with more batches, each moved by one of the `moves`. `covariates` list them last."""
+        wider, end = Correction(covariates, moves.shape[1]), self.blocks[0].stop
+        wider.centres, n_regions = self.centres, len(self.centres)
+        new = {
+            "shared_effects": moves,
+            "effects": moves[:, None].expand(-1, n_regions, -1),
+            "baselines": torch.zeros(len(moves), n_regions),
+        }
+        for name, rows in new.items():
+            setattr(
+                wider, name, torch.cat([getattr(self, name)[:end], rows, getattr(self, name)[end:]])
+            )
+        return wider
+
+    def _membership(self, corrected: Tensor, sharpness: float = SHARPNESS) -> Tensor:
+        similarity = normalize(corrected, dim=1) @ normalize(self.centres, dim=1).T
+        return (sharpness * similarity).masked_fill_(~self.centres.any(1), -1e4).softmax(1)
+
+    def _soft_kmeans(self, corrected: Tensor) -> Tensor:
+        """Move the centres to the cells, and return the cells' membership. Empty regions die."""
+        for _ in range(N_SETTLING_ROUNDS):
+            membership = self._membership(corrected)
+            sizes = membership.sum(0)[:, None]
+            self.centres = (membership.T @ corrected / sizes).where(sizes > 1, 0)
+        return membership
+
+    def _regress(self, features: Tensor, values: np.ndarray, membership: Tensor) -> None:
+        """Ridge regression within each region, around the regression pooled over regions."""
+        z, weights, eye = (
+            torch.from_numpy(values),
+            membership.T[..., None],
+            torch.eye(values.shape[1]),
+        )
+        sizes = weights.sum(1, keepdim=True)
+        usual, columns = weights.mT @ z / (sizes + 1e-9), self.continuous
+        centred, self.baselines[columns] = z - usual, usual[:, 0].T
+        grams, moments = (weights * centred).mT @ centred, (weights * centred).mT @ features
+        shared = torch.linalg.solve(grams.sum(0) + eye, moments.sum(0))
+        own = torch.linalg.solve(grams + (RIDGE * sizes + 1) * eye, moments - grams @ shared)
+        self.shared_effects[columns], self.effects[columns] = shared, (shared + own).transpose(0, 1)
+
+    def _effect(self, design: sparse.csc_array, membership: Tensor) -> Tensor:
+        total, shares = (
+            np.zeros((len(membership), self.centres.shape[1]), np.float32),
+            membership.numpy(),
+        )
+        for effects, (start, end) in zip(
+            self.effects.numpy(), pairwise(design.indptr), strict=True
+        ):
+            rows = design.indices[start:end]
+            total[rows] += (shares[rows] * design.data[start:end, None]) @ effects
+        return torch.from_numpy(total)
+
+    def _without_shared(self, features: Tensor, design: sparse.csr_array) -> Tensor:
+        return features - torch.from_numpy(design @ self.shared_effects.numpy())
 
 
-def _columns(design: sparse.csc_array) -> Iterator[tuple[Tensor, Tensor]]:
-    for start, end in zip(design.indptr[:-1], design.indptr[1:], strict=True):
-        yield torch.tensor(design.indices[start:end]).long(), torch.tensor(design.data[start:end])
+def _spread_out(features: Tensor, n_centres: int) -> Tensor:
+    rows = kmeans_plusplus(normalize(features, dim=1).numpy(), n_centres, random_state=0)[1]
+    return features[rows]

@@ -7,13 +7,30 @@ MIN_COMPONENTS = 50
 MAX_COMPONENTS = 128
 CELLS_PER_COMPONENT = 150
 GENES_PER_COMPONENT = 4
-OVERSAMPLING = 64
+OVERSAMPLING = 20
+N_POWER_STEPS = 4
 SCALE_FLOOR = 0.05
 
 
 def log_normalise(counts: Tensor, depth: Tensor, target: Tensor | float) -> Tensor:
     """log(1 + counts), after scaling each cell from its `depth` to the `target`."""
     return (counts * (target / depth.clamp_min(1e-12))[:, None]).log1p_()
+
+
+def main_axes(centred: Tensor, n_axes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Principal axes of weighted genes, their weights, and the cells' mean spread on the axes.
+
+    Genes are divided by the root of their standard deviation. That is halfway to unit variance:
+    markers of rare types gain weight, and genes that are only noise do not take over.
+    `centred` is used up.
+    """
+    weight = (centred.square().mean(0).sqrt() + SCALE_FLOOR).rsqrt()
+    # At unit length, a few noisy cells cannot claim components of their own.
+    length = centred.mul_(weight).norm(dim=1, keepdim=True).clamp_min(1e-6)
+    centred /= length
+    rank = min(n_axes + OVERSAMPLING, *centred.shape)
+    axes = torch.svd_lowrank(centred, q=rank, niter=N_POWER_STEPS)[2][:, :n_axes]
+    return axes, weight, (centred @ axes * length).square().mean().sqrt().clamp_min(1e-6)
 
 
 class Projection(nn.Module):
@@ -25,16 +42,24 @@ class Projection(nn.Module):
 
     def __init__(self, n_genes: int):
         super().__init__()
-        self.n_features = n_genes
         self.register_buffer("target", torch.tensor(1e6))
         self.register_buffer("count_share", torch.zeros(n_genes))
         self.register_buffer("mean", torch.zeros(n_genes))
 
+    @property
+    def n_features(self) -> int:
+        """The number of features."""
+        return len(self.mean)
+
     def fit(self, counts: Tensor) -> None:
         """Learn the genes' statistics from a sample of cells."""
+        self._fit_genes(counts)
+
+    def _fit_genes(self, counts: Tensor) -> Tensor:
         depth = counts.sum(1)
-        self.count_share = (counts / depth[:, None]).mean(0)
-        self.mean = log_normalise(counts, depth, self.target).mean(0)
+        expression = log_normalise(counts, depth, self.target)
+        self.count_share, self.mean = (1 / depth) @ counts / len(depth), expression.mean(0)
+        return expression
 
     def expression(self, counts: Tensor, missing: Tensor | None = None) -> Tensor:
         """Log-normalised expression. `missing` genes take their mean in the training cells."""
@@ -51,13 +76,19 @@ class Projection(nn.Module):
         """The log-normalised expression that `features` stand for."""
         return features.clamp_min(0)
 
+    def share_of(self, expression: Tensor, genes: Tensor) -> Tensor:
+        """What some genes, whose `expression` is given, add to the features."""
+        return torch.zeros(len(expression), self.n_features).index_copy(
+            1, genes, expression - self.mean[genes]
+        )
+
+    def in_genes(self, change: Tensor) -> Tensor:
+        """The change in expression that a change in features stands for."""
+        return change
+
 
 class PrincipalComponents(Projection):
-    """Principal components of log-normalised genes, with a mean variance of 1.
-
-    Genes are divided by the root of their standard deviation. That is halfway to unit variance:
-    markers of rare types gain weight, and genes that are only noise do not take over.
-    """
+    """Principal components of log-normalised genes, with a mean variance of 1."""
 
     components: Tensor
     readout: Tensor
@@ -66,25 +97,30 @@ class PrincipalComponents(Projection):
         super().__init__(n_genes)
         # Large data sets hold more types, and can afford the components that tell them apart.
         affordable = min(n_cells // CELLS_PER_COMPONENT, n_genes // GENES_PER_COMPONENT)
-        self.n_features = min(max(affordable, MIN_COMPONENTS), MAX_COMPONENTS, n_cells, n_genes)
-        self.register_buffer("components", torch.zeros(n_genes, self.n_features))
-        self.register_buffer("readout", torch.zeros(self.n_features, n_genes))
+        n_features = min(max(affordable, MIN_COMPONENTS), MAX_COMPONENTS, n_cells, n_genes)
+        self.register_buffer("components", torch.zeros(n_genes, n_features))
+        self.register_buffer("readout", torch.zeros(n_features, n_genes))
+
+    @property
+    def n_features(self) -> int:
+        """The number of components."""
+        return len(self.readout)
 
     def fit(self, counts: Tensor) -> None:
         """Learn the components from a sample of cells."""
         self.target = counts.sum(1).median()
-        super().fit(counts)
-        scaled = self.expression(counts).sub_(self.mean)
-        weight = (scaled.std(0) + SCALE_FLOOR).rsqrt()
-        # At unit length, a few noisy cells cannot claim components of their own.
-        length = scaled.mul_(weight).norm(dim=1, keepdim=True).clamp_min(1e-6)
-        scaled /= length
-        n_features = self.components.shape[1]
-        rank = min(n_features + OVERSAMPLING, *scaled.shape)
-        axes = torch.svd_lowrank(scaled, q=rank, niter=8)[2][:, :n_features]
-        size = (scaled @ axes * length).square().mean().sqrt().clamp_min(1e-6)
+        expression = self._fit_genes(counts)
+        axes, weight, size = main_axes(expression.sub_(self.mean), self.n_features)
         self.components[:, : axes.shape[1]] = axes * weight[:, None] / size
         self.readout[: axes.shape[1]] = axes.T / weight * size
+
+    def share_of(self, expression: Tensor, genes: Tensor) -> Tensor:
+        """What some genes, whose `expression` is given, add to the features."""
+        return (expression - self.mean[genes]) @ self.components[genes]
+
+    def in_genes(self, change: Tensor) -> Tensor:
+        """The change in expression that a change in features stands for."""
+        return change @ self.readout
 
     def forward(self, expression: Tensor) -> Tensor:
         """The features of log-normalised cells."""

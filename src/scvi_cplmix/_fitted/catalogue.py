@@ -1,103 +1,101 @@
-"""What a trained mixture's types are: their order, names, tree and state axes."""
+"""A trained model's types: their names, their leaves and their tree."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.cluster import hierarchy
 from torch import Tensor
 
-from scvi_cplmix._features.cells import Cells, group_means, group_sums
+from scvi_cplmix._config import one_of, whole_number
+from scvi_cplmix._features.cells import group_sums
+from scvi_cplmix._fitted.routing import Division, Routing
+from scvi_cplmix._fitted.summaries import Summaries
 from scvi_cplmix._messages import InputError, examples
-from scvi_cplmix._nn.mixture import Mixture
+from scvi_cplmix._partition import consensus
 
-# scanpy cannot rank the genes of a group of one cell.
-MIN_CELLS = 2
-MIN_VARIANCE_EXPLAINED = 0.01
-
-
-class StateAxes(NamedTuple):
-    """The directions along which the decoded cells of one type vary, largest first."""
-
-    centre: Tensor
-    steps: Tensor
-    """One standard deviation along each axis, ``(n_states, n_features)``."""
-    variance_explained: Tensor
-    used: Tensor
-
-    def positions(self, decoded: Tensor) -> Tensor:
-        """Where decoded cells lie on each axis, in standard deviations."""
-        return (decoded - self.centre) @ self.steps.T / self.steps.square().sum(1).clamp_min(1e-8)
+LEVELS = ("coarse", "default", "fine")
+NO_TYPE = -1
+N_NAMES_IN_LABEL = 3
 
 
-@dataclass
+class Level(NamedTuple):
+    """One cut through the tree."""
+
+    names: list[str]
+    of_leaf: Tensor
+    """The place of each leaf among the names, or `NO_TYPE` if it was dropped."""
+
+    def sums(self, per_leaf: Tensor) -> Tensor:
+        """Add up the rows of the leaves within each name."""
+        kept = self.of_leaf != NO_TYPE
+        return group_sums(per_leaf[kept], self.of_leaf[kept], len(self.names))
+
+    def means(self, per_leaf: Tensor, sizes: Tensor) -> Tensor:
+        """The mean row of each name, over its cells."""
+        weights = sizes.clamp_min(1)[:, None].to(per_leaf)
+        return self.sums(per_leaf * weights) / self.sums(weights)
+
+    def of_cells(self, leaves: np.ndarray) -> np.ndarray:
+        """From the cells' leaves, where -1 stays -1."""
+        return np.append(self.of_leaf.numpy(), NO_TYPE)[leaves]
+
+
+@dataclass(frozen=True)
 class Catalogue:
-    """One row for each leaf, the largest first. Leaves that have one name form a type."""
+    """One row for each leaf of the tree. Leaves that have one name form a type."""
 
     leaf_names: list[str]
-    slots: Tensor
-    """The arms' index of each type."""
-    boost: Tensor
-    """A factor on each type's probability. It is 1 unless a required type would be empty."""
-    sizes: Tensor
-    centres: Tensor
-    """The mean type features."""
-    decoded_centres: Tensor
-    decoded_steps: Tensor
-    errors: Tensor
-    """The median squared error with which the type's cells are reconstructed."""
-    depth_trends: Tensor
-    """The slope of the log error on log depth, and the type's median log depth."""
+    ids: list[int]
+    """The number that the leaf's type got when it was found. It never changes, and sets the colour."""
+    dropped: list[bool]
+    categories: Tensor
+    """The arms' category under which the leaf's cells have their state."""
+    stability: Tensor
+    """How well the arms found the leaf's group at each of the `LEVELS`, before they were coupled."""
+    distances: Tensor
+    """Leaves by leaves: the height at which they join in the tree."""
+    coarse_height: float
+    summaries: Summaries
+    routing: Routing
 
     @classmethod
-    def compile(cls, mixture: Mixture, cells: Cells, *, keep_all: bool) -> "Catalogue":
-        """Describe the types that hold `cells`. With `keep_all`, all types are made to."""
-        probabilities = mixture.type_probabilities(cells).clamp_min(1e-30)
-        boost = _boost_to_fill(probabilities) if keep_all else torch.ones(mixture.arms.n_types)
-        probabilities *= boost
-        slots = (probabilities.argmax(1).bincount() >= MIN_CELLS).nonzero()[:, 0]
-        types = probabilities[:, slots].argmax(1)
-        decoded = mixture.decode(slots[types], mixture.states(cells, slots[types])[..., 0])
-        error = (decoded - cells.state_features).square().sum(1)
-        members = [types == k for k in range(len(slots))]
-        trends = [_trend(cells.log_depth[rows], error[rows]) for rows in members]
-        catalogue = cls(
-            [],
-            slots,
-            boost[slots],
-            types.bincount(),
-            group_means(cells.type_features, types, len(slots)),
-            group_means(decoded, types, len(slots)),
-            torch.stack([_main_steps(decoded[rows], mixture.arms.n_states) for rows in members]),
-            torch.stack([error[rows].median() for rows in members]).clamp_min(1e-6),
-            torch.stack(trends),
+    def from_dict(cls, saved: dict[str, Any]) -> "Catalogue":
+        """The reverse of :func:`dataclasses.asdict`."""
+        divisions = [Division(**division) for division in saved["routing"]["divisions"]]
+        routing = Routing(**saved["routing"] | {"divisions": divisions})
+        return cls(**saved | {"summaries": Summaries(**saved["summaries"]), "routing": routing})
+
+    def take(self, leaves: Tensor, routing: Routing) -> "Catalogue":
+        """Some of the leaves, in any order and also repeatedly, with a `routing` that leads to them."""
+        lists = {
+            name: [getattr(self, name)[k] for k in leaves]
+            for name in ("leaf_names", "ids", "dropped")
+        }
+        return replace(
+            self,
+            **lists,
+            categories=self.categories[leaves],
+            stability=self.stability[leaves],  # type: ignore[arg-type]
+            distances=self.distances[leaves][:, leaves],
+            summaries=self.summaries.take(leaves),
+            routing=routing,
         )
-        return catalogue.ordered_by(catalogue.sizes)
 
-    def ordered_by(self, sizes: Tensor) -> "Catalogue":
-        """The same types, numbered from the largest down."""
-        order = sizes.argsort(descending=True, stable=True)
-        entries: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(self)[1:]}
-        entries = {name: entry[order] for name, entry in (entries | {"sizes": sizes}).items()}
-        return Catalogue([str(k) for k in range(len(order))], **entries)
-
-    def inherit_names(self, earlier: "Catalogue") -> None:
-        """Take over the names of an earlier catalogue of the same types, if the user gave any."""
-        if earlier.leaf_names != [str(k) for k in range(len(earlier.leaf_names))]:
-            name_of = dict(zip(earlier.slots.tolist(), earlier.leaf_names, strict=True))
-            self.leaf_names = [name_of.get(slot, f"new {slot}") for slot in self.slots.tolist()]
+    @cached_property
+    def default(self) -> Level:
+        """The types."""
+        kept = [
+            None if gone else name for name, gone in zip(self.leaf_names, self.dropped, strict=True)
+        ]
+        place = {name: k for k, name in enumerate(dict.fromkeys(filter(None, kept)))}
+        return Level(list(place), torch.tensor([place.get(name or "", NO_TYPE) for name in kept]))
 
     @property
     def names(self) -> list[str]:
-        """The distinct names."""
-        return list(dict.fromkeys(self.leaf_names))
-
-    @property
-    def type_of_leaf(self) -> Tensor:
-        """The index of each type's name among :attr:`names`."""
-        index = {name: group for group, name in enumerate(self.names)}
-        return torch.tensor([index[name] for name in self.leaf_names])
+        """The names of the types."""
+        return self.default.names
 
     def position(self, name: object) -> int:
         """The place of a type among :attr:`names`."""
@@ -107,72 +105,66 @@ class Catalogue:
             )
         return self.names.index(str(name))
 
-    def probabilities(self, of_slots: Tensor) -> Tensor:
-        """Probabilities of the types, from those of the arms' slots."""
-        weights = of_slots[:, self.slots].clamp_min(1e-30) * self.boost
-        return weights / weights.sum(1, keepdim=True)
-
-    def usual_error(self, types: Tensor, log_depth: Tensor) -> Tensor:
-        """The error to expect of a cell of each type and depth. Shallow cells are noisier."""
-        slope, usual_depth = self.depth_trends[types].T
-        return self.errors[types] * (slope * (log_depth - usual_depth).clamp(-2, 2)).exp()
-
-    def type_centres(self) -> Tensor:
-        """The mean type features of each group."""
-        group, n_groups = self.type_of_leaf, len(self.names)
-        totals = group_sums(self.centres * self.sizes[:, None], group, n_groups)
-        return totals / group_sums(self.sizes, group, n_groups).clamp_min(1)[:, None]
+    def leaves_of(self, name: object) -> Tensor:
+        """A mask of a type's leaves."""
+        return self.default.of_leaf == self.position(name)
 
     def linkage(self) -> np.ndarray:
-        """The groups' tree in scipy's format: average linkage on the cosine of their centres."""
-        if len(self.names) == 1:
-            return np.zeros((0, 4))
-        return hierarchy.linkage(self.type_centres().double().numpy(), "average", "cosine")
+        """The tree of the types, in scipy's format."""
+        return consensus.linkage(self._type_distances())
 
-    def state_axes(self, group: int) -> StateAxes:
-        """A group's axes. Where it holds several types, their differences count as state."""
-        inside = self.type_of_leaf == group
-        n_cells = self.sizes[inside].sum().clamp_min(1)
-        share = self.sizes[inside] / n_cells
-        centre = share @ self.decoded_centres[inside]
-        offsets = (self.decoded_centres[inside] - centre)[:, None]
-        factor = torch.cat([self.decoded_steps[inside], offsets], 1) * share.sqrt()[:, None, None]
-        _, spread, directions = torch.linalg.svd(factor.flatten(0, 1), full_matrices=False)
-        steps = _padded(directions * spread[:, None], self.decoded_steps.shape[1])
-        variance, error = steps.square().sum(1), share @ self.errors[inside]
-        explained = variance / (variance.sum() + error)
-        # Pure noise has a leading axis too: this is its variance, by Marchenko and Pastur.
-        edge = 1.2 * (1 + (len(centre) / n_cells) ** 0.5) ** 2
-        by_chance = (edge - 1) ** 2 / edge * error / len(centre)
-        used = (variance > by_chance) & (explained > MIN_VARIANCE_EXPLAINED)
-        return StateAxes(centre, steps, explained, used)
+    def level(self, level: str = "default", n_types: int | None = None) -> Level:
+        """One of the `LEVELS`, or the cut that leaves `n_types`. All cuts are nested."""
+        one_of("level", level, LEVELS)
+        n_default, n_fine = len(self.names), self.dropped.count(False)
+        if n_types is not None and level != "default":
+            raise InputError("Pass `level` or `n_types`, not both.")
+        if n_types is None:
+            n_coarse = n_default - int((self.linkage()[:, 2] < self.coarse_height).sum())
+            n_types = (n_coarse, n_default, n_fine)[LEVELS.index(level)]
+        if whole_number("n_types", n_types, 1, n_fine) == n_default:
+            return self.default
+        return self._above(n_types) if n_types < n_default else self._below(n_types)
+
+    def _type_distances(self) -> np.ndarray:
+        rows = self.default.means(self.distances.double(), self.summaries.sizes)
+        return self.default.means(rows.T, self.summaries.sizes).numpy()
+
+    def _above(self, n_groups: int) -> Level:
+        group = torch.from_numpy(consensus.cut(self._type_distances(), n_groups))
+        sizes = group_sums(self.default.sums(self.summaries.sizes), group, n_groups)
+        order = sizes.argsort(stable=True, descending=True)
+        names = [_joined([self.names[k] for k in (group == g).nonzero()[:, 0]]) for g in order]
+        places = torch.cat([order.argsort()[group], torch.tensor([NO_TYPE])])
+        return Level(distinct(names), places[self.default.of_leaf])
+
+    def _below(self, n_groups: int) -> Level:
+        types = self.default.of_leaf.numpy()
+        kept = np.flatnonzero(types != NO_TYPE)
+        kept = kept[types[kept].argsort(kind="stable")]
+        distances = self.distances.double().numpy()[np.ix_(kept, kept)]
+        apart = types[kept, None] != types[kept]
+        group = consensus.cut(distances + apart * (distances.max() + 1), n_groups)
+        rank = np.arange(len(kept)) - np.searchsorted(types[kept], types[kept])
+        names, of_leaf = [], torch.full((len(types),), NO_TYPE)
+        for place, g in enumerate(dict.fromkeys(group)):
+            members, name = kept[group == g], self.leaf_names[kept[group == g][0]]
+            is_whole = len(members) == (types == types[members[0]]).sum()
+            names.append(name if is_whole else _joined([f"{name}.{k}" for k in rank[group == g]]))
+            of_leaf[members] = place
+        return Level(distinct(names), of_leaf)
 
 
-def _trend(log_depth: Tensor, error: Tensor) -> Tensor:
-    centred = log_depth - log_depth.mean()
-    slope = centred @ error.clamp_min(1e-6).log() / (centred @ centred + 1)
-    return torch.stack([slope, log_depth.median()])
+def distinct(names: list[str]) -> list[str]:
+    """The names, with a mark on any that an earlier one has. A user's name may look like ours."""
+    result: dict[str, None] = {}
+    for name in names:
+        while name in result:
+            name += "'"
+        result[name] = None
+    return list(result)
 
 
-def _main_steps(decoded: Tensor, n_states: int) -> Tensor:
-    _, spread, directions = torch.pca_lowrank(decoded, min(n_states, *decoded.shape))
-    return _padded(directions.T * spread[:, None] / len(decoded) ** 0.5, n_states)
-
-
-def _padded(rows: Tensor, n_rows: int) -> Tensor:
-    return torch.nn.functional.pad(rows, (0, 0, 0, n_rows - len(rows)))
-
-
-def _boost_to_fill(probabilities: Tensor) -> Tensor:
-    """Raise the odds of each nearly empty type until it wins the cells that suit it best."""
-    scores, n_types = probabilities.log(), probabilities.shape[1]
-    log_boost = torch.zeros(n_types)
-    for _ in range(20 * n_types):
-        best, types = (scores + log_boost).max(1)
-        sizes = types.bincount(minlength=n_types)
-        if sizes.min() >= MIN_CELLS:
-            break
-        emptiest = sizes.argmin()
-        shortfall = best - scores[:, emptiest] - log_boost[emptiest]
-        log_boost[emptiest] += shortfall.kthvalue(MIN_CELLS).values + 0.01
-    return log_boost.clamp_max(60).exp()
+def _joined(names: list[str]) -> str:
+    n_more = len(names) - N_NAMES_IN_LABEL
+    return "+".join(names[:N_NAMES_IN_LABEL]) + f" and {n_more} more" * (n_more > 0)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from scvi_cplmix._config import Settings
-from scvi_cplmix._data.dataset import Dataset, Schema
+from scvi_cplmix._data.dataset import Dataset
+from scvi_cplmix._data.padding import unmeasured
+from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.projection import Projection
 from scvi_cplmix._features.reader import CellReader
@@ -37,6 +39,12 @@ class Fitted:
         """A model that has learned nothing yet."""
         if settings.graph_prior is not None and schema.graph_key is None:
             raise InputError("`graph_prior` needs a graph: pass `graph_key` to `setup_anndata`.")
+        if schema.labels_key is not None and settings.n_types is not None:
+            raise InputError(
+                "With a `labels_key`, the labels and the data set the number of types. Leave out "
+                "`n_types`, and use the default recipe."
+            )
+        settings.check_size(schema.n_cells)
         return cls(schema, settings, Network(schema, settings), Progress())
 
     @property
@@ -64,12 +72,18 @@ class Fitted:
     def reader(self, dataset: Dataset) -> CellReader:
         """The cells of a dataset, as this model sees them."""
         smooth = isinstance(self.network.graph_prior, TypePrior)
-        return CellReader(self.network.rna, dataset, self.schema.covariates.kept, smooth=smooth)
+        missing = (
+            None
+            if self.catalogue is None
+            else unmeasured(dataset, self.catalogue.summaries.shares.numpy())
+        )
+        return CellReader(self.network.rna, dataset, smooth=smooth, unmeasured=missing)
 
     def probabilities(self, cells: Cells) -> Tensor:
-        """Of the catalogue's leaves, before any are joined by name."""
-        return self.types.probabilities(self.mixture.type_probabilities(cells))
+        """Cells by leaves."""
+        of_categories = self.mixture.type_probabilities(cells)
+        return self.types.routing.probabilities(of_categories, cells, len(self.types.ids))
 
     def leaves(self, cells: Cells) -> Tensor:
         """Each cell's row in the catalogue."""
-        return self.probabilities(cells).argmax(1)
+        return self.types.routing.leaves(self.mixture.type_probabilities(cells), cells)

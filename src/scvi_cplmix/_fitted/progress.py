@@ -1,6 +1,7 @@
 """How far training has come."""
 
 from dataclasses import dataclass, field
+from uuid import uuid4
 
 import pandas as pd
 
@@ -9,12 +10,14 @@ import pandas as pd
 class Progress:
     """How far training has come. It is saved with the model, so that training can go on."""
 
+    model_id: str = field(default_factory=lambda: uuid4().hex)
+    """Stays the same through training and edits, and tells this model's files from others."""
     steps_done: int = 0
     steps_planned: int = 0
-    started: bool = False
-    revised: bool = False
+    data_digest: str = ""
+    """Tells the cells that training started on from any others. It is empty until then."""
     merge_scores: list[float] = field(default_factory=list)
-    """The score of each merge, from the clusters down to one type."""
+    """The score of each merge, from the leaves down to one type. Above 0 it is made by default."""
     n_types_wanted: int = 0
     """The number of types that the data asked for, before any ceiling."""
     history: list[dict[str, float]] = field(default_factory=list)

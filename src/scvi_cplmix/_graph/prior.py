@@ -40,7 +40,12 @@ class Links:
     def unshared_covariance(self, arms: Arms) -> Tensor:
         """The covariance of what linked cells of one type do not have in common."""
         a, b = self.sample(N_COVARIANCE_EDGES)
-        same = torch.eq(*(arms.read(*end[:2]).log_types[0].argmax(-1) for end in (a, b)))
+        same = torch.eq(
+            *(
+                arms.read(end.type_features, end.state_features).log_types[0].argmax(-1)
+                for end in (a, b)
+            )
+        )
         differences = (a.state_features - b.state_features)[same]
         return differences.T @ differences / (2 * max(len(differences), 1))
 

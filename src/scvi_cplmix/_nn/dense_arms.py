@@ -24,20 +24,20 @@ class DenseArms(Arms):
     def __init__(
         self,
         n_arms: int,
-        n_slots: int,
+        n_types: int,
         n_states: int,
         n_features: int,
         widths: Sequence[int] = WIDTHS,
     ):
-        super().__init__(n_arms, n_slots, n_states)
+        super().__init__(n_arms, n_types, n_states)
         self.encoder = nn.Sequential(
             nn.Dropout(0.2), arm_layers(n_arms, [n_features, *widths], batch_norm=True)
         )
-        self.type_head = ArmLinear(n_arms, widths[-1], n_slots)
-        self.state_head = ArmLinear(n_arms, widths[-1] + n_slots, 2 * n_states)
+        self.type_head = ArmLinear(n_arms, widths[-1], n_types)
+        self.state_head = ArmLinear(n_arms, widths[-1] + n_types, 2 * n_states)
         self.state_dropout = nn.Dropout(0.1)
         self.decoder = nn.Sequential(
-            arm_layers(n_arms, [n_slots + n_states, *reversed(widths)]),
+            arm_layers(n_arms, [n_types + n_states, *reversed(widths)]),
             ArmLinear(n_arms, widths[0], n_features),
         )
 

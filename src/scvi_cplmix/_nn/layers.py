@@ -26,12 +26,9 @@ class ArmLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(n_arms, n_in, n_out).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.zeros(n_arms, 1, n_out))
 
-    def forward(self, x: Tensor, n_out: int | None = None) -> Tensor:
-        """Map `x` to all outputs, or to the first `n_out` of them."""
-        x = x.expand(len(self.weight), -1, -1)
-        if n_out is None:
-            return torch.baddbmm(self.bias, x, self.weight)
-        return torch.baddbmm(self.bias[..., :n_out], x, self.weight[..., :n_out])
+    def forward(self, x: Tensor) -> Tensor:
+        """Apply each arm's map."""
+        return torch.baddbmm(self.bias, x.expand(len(self.weight), -1, -1), self.weight)
 
 
 class ArmBatchNorm(nn.Module):

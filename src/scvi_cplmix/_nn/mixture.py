@@ -1,7 +1,6 @@
 """The coupled mixture VAE: its objective, and what it infers."""
 
-from collections.abc import Callable, Iterable
-from copy import deepcopy
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,11 +12,9 @@ from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._nn.arms import Arms, state_divergence, type_divergence
 from scvi_cplmix._nn.augmenter import Augmenter
 from scvi_cplmix._nn.coupling import COUPLINGS, arm_pairs
-from scvi_cplmix._seeding import seeded
 
 CELLS_PER_CHUNK = 4096
-N_AGREEMENT_DRAWS = 8
-N_POOLED_DRAWS = 16
+N_VOTES = 16
 
 
 class Objective(NamedTuple):
@@ -38,15 +35,16 @@ class Mixture(nn.Module):
     def __init__(self, arms: Arms, augmenter: Augmenter, recipe: Recipe):
         super().__init__()
         self.arms, self.augmenter, self.recipe = arms, augmenter, recipe
-        self.prior_logits = nn.Parameter(torch.zeros(arms.n_slots), requires_grad=recipe.guided)
+        self.prior_logits = nn.Parameter(torch.zeros(arms.n_types), requires_grad=recipe.guided)
         # All cells share these draws, so a cell's result never depends on its company.
-        noise = torch.randn(N_AGREEMENT_DRAWS, max(arms.n_arms, 2), 1, augmenter.n_noise)
+        n_copies = max(arms.n_arms, 2)
+        noise = torch.randn(-(-N_VOTES // n_copies), n_copies, 1, augmenter.n_noise)
         self.register_buffer("fixed_noise", noise)
 
     @property
     def log_prior(self) -> Tensor:
         """The logarithm of p(c)."""
-        return self.prior_logits[: self.arms.n_types].log_softmax(0)
+        return self.prior_logits.log_softmax(0)
 
     @property
     def elbo_weight(self) -> int:
@@ -54,22 +52,13 @@ class Mixture(nn.Module):
         return self.arms.n_arms * max(self.arms.n_arms - 1, 1)
 
     @torch.no_grad()
-    def initialise(
-        self, cells: Cells, labels: Tensor, unshared: Callable[[Arms], Tensor] | None = None
-    ) -> None:
-        """Restart the types from a partition, with labels from 0 up.
+    def initialise(self, cells: Cells, labels: Tensor, targets: Tensor) -> None:
+        """Start the states from the agreed `labels`, and each arm's types from its own `targets`."""
+        self.arms.initialise_types(cells.type_features, targets)
+        self.arms.initialise_states(cells, labels)
+        self.prior_logits.copy_(labels.bincount().log())
 
-        `unshared` gives the covariance that the states should ignore, under the new types.
-        """
-        # Not every device has the decompositions that this needs.
-        initialised = deepcopy(self.arms).cpu()
-        initialised.initialise(cells.to("cpu"), labels.cpu())
-        if unshared is not None:
-            initialised.initialise_states(cells.to("cpu"), labels.cpu(), unshared(initialised))
-        self.arms.load_state_dict(initialised.state_dict())
-        self.prior_logits[: self.arms.n_types] = labels.cpu().bincount().log()
-
-    def forward(self, cells: Cells, copies: Tensor, *, coupled: bool = True) -> Objective:
+    def forward(self, cells: Cells, copies: Tensor) -> Objective:
         """The negative of the paper's Eq. 45, with the recipe's prior and coupling."""
         recipe, log_prior = self.recipe, self.log_prior
         target = copies if recipe.reconstruct_copies else cells.state_features
@@ -91,7 +80,7 @@ class Mixture(nn.Module):
             distance = COUPLINGS[recipe.coupling](first, second)
             terms["coupling"] = distance.mean()
             terms["agreement"] = (first.argmax(-1) == second.argmax(-1)).float().mean()
-            loss = loss + coupled * recipe.coupling_weight * len(distance) * terms["coupling"]
+            loss = loss + recipe.coupling_weight * len(distance) * terms["coupling"]
         return Objective(loss, terms, torch.stack([log_types, on_copies.log_types]))
 
     def evidence_loss(self, cells: Cells) -> Tensor:
@@ -135,32 +124,11 @@ class Mixture(nn.Module):
 
         return self.in_chunks(mean_profile, types, states)
 
-    def votes(self, cells: Cells, weights: Tensor | float = 1.0) -> Tensor:
-        """The type that each arm gives to copies of its own, ``(n_cells, n_draws, n_arms)``.
-
-        A lone arm votes twice, on two copies. `weights` scale the types' probabilities.
-        """
-        return self.in_chunks(lambda part: self._vote(part, self.fixed_noise, weights), cells)
-
-    @seeded(0)
-    def pooled_votes(self, cells: Cells, weights: Tensor | float = 1.0) -> Tensor:
-        """:meth:`votes` to add up over cells. Each has its own noise, so that luck averages out."""
-        _, n_copies, _, n_noise = self.fixed_noise.shape
-
-        def vote(part: Cells) -> Tensor:
-            shape = n_copies, part.n_cells, n_noise
-            draws = (torch.randn(shape).to(part.type_features) for _ in range(N_POOLED_DRAWS))
-            return self._vote(part, draws, weights)
-
-        return self.in_chunks(vote, cells)
-
-    def _vote(self, cells: Cells, draws: Iterable[Tensor], weights: Tensor | float) -> Tensor:
-        votes = []
-        for noise in draws:
-            groups = self.augmenter(cells.type_features, noise).split(self.arms.n_arms)
-            voiced = torch.cat([self._probabilities(copies, cells) for copies in groups])
-            votes.append((voiced * torch.as_tensor(weights).to(voiced)).argmax(-1))
-        return torch.stack(votes).permute(2, 0, 1)
+    def votes(self, cells: Cells, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """A copy of each cell for each arm, and the arm's q(c|x) of it. A lone arm reads two."""
+        copies = self.augmenter(cells.type_features, noise)
+        groups = copies.split(self.arms.n_arms)
+        return copies, torch.cat([self._probabilities(group, cells) for group in groups])
 
     @torch.no_grad()
     def in_chunks(self, function: Callable[..., Tensor], *inputs: Cells | Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-N_NEIGHBOURS = 15
+N_NEIGHBOURS = 12
 MIN_NEIGHBOURS = 6
 N_WALK_NEIGHBOURS = 10
 N_WALK_STEPS = 3
@@ -16,10 +16,15 @@ MIN_CHUNK = 256
 BLOCK = 32
 
 
-def nearest_neighbours(features: Tensor) -> Tensor:
-    """Each cell's most similar other cells by cosine, nearest first: 15, or fewer in tiny data."""
+def n_neighbours_for(n_cells: int) -> int:
+    """The usual number, or fewer in tiny data."""
+    return min(N_NEIGHBOURS, max(n_cells // 8, MIN_NEIGHBOURS), n_cells - 1)
+
+
+def nearest_neighbours(features: Tensor, n_neighbours: int | None = None) -> Tensor:
+    """Each cell's most similar other cells by cosine, nearest first."""
     n_cells = len(features)
-    n_neighbours = min(N_NEIGHBOURS, max(n_cells // 8, MIN_NEIGHBOURS), n_cells - 1)
+    n_neighbours = min(n_neighbours or n_neighbours_for(n_cells), n_cells - 1)
     directions = pad(normalize(features, dim=1), (0, 0, 0, -n_cells % BLOCK))
     found = torch.empty(n_cells, n_neighbours, dtype=torch.long)
     chunks = torch.arange(n_cells).split(max(SIMILARITIES_PER_CHUNK // n_cells, MIN_CHUNK))
@@ -61,17 +66,16 @@ def shared_neighbour_graph(neighbours: Tensor) -> sparse.csr_array:
     return shared + shared.T
 
 
-def leiden(graph: sparse.csr_array, resolution: float, n_trials: int = 0) -> np.ndarray:
-    """Communities of a symmetric graph. Trial runs first weaken the edges that they cut."""
+def leiden(graph: sparse.csr_array, resolution: float) -> np.ndarray:
+    """Communities of a symmetric graph."""
     edges = sparse.triu(graph, 1, format="coo")
-    network = igraph.Graph(graph.shape[0], np.column_stack([edges.row, edges.col]).tolist())
+    network = igraph.Graph(graph.shape[0], zip(edges.row.tolist(), edges.col.tolist(), strict=True))
+    communities = network.community_leiden(
+        "modularity", weights=edges.data.tolist(), resolution=resolution, n_iterations=2
+    )
+    return np.array(communities.membership)
 
-    def run(weights: np.ndarray) -> np.ndarray:
-        communities = network.community_leiden(
-            "modularity", weights=weights.tolist(), resolution=resolution, n_iterations=2
-        )
-        return np.array(communities.membership)
 
-    trials = [run(edges.data) for _ in range(n_trials)]
-    n_uncut = sum(labels[edges.row] == labels[edges.col] for labels in trials)
-    return run(edges.data * (n_uncut + 1) / (n_trials + 1))
+def communities(features: Tensor, resolution: float) -> np.ndarray:
+    """Leiden's clusters of the shared-neighbour graph."""
+    return leiden(shared_neighbour_graph(nearest_neighbours(features)), resolution)

@@ -1,63 +1,164 @@
-"""From a neighbour graph to clusters, and from clusters to types."""
+"""From the arms' evidence to types, with finer leaves below them and a tree above."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import sparse
+import pandas as pd
+from torch import Tensor
 
-from scvi_cplmix._partition import merging, splitting
-from scvi_cplmix._partition.gaps import Points
-from scvi_cplmix._seeding import seeded
+from scvi_cplmix._partition import consensus, exact
+from scvi_cplmix._partition.anchoring import anchor
+from scvi_cplmix._partition.consensus import Tree
+from scvi_cplmix._partition.evidence import Evidence
+from scvi_cplmix._partition.gaps import softened
+from scvi_cplmix._partition.labels import best_overlaps, compact, cross_table, drop_small
+from scvi_cplmix._partition.merging import MergeRule
 
-SPARE_CLUSTERS = 1.3
+ALIKE_ABOVE = 0.6
+"""Where a merge scores this high, the tree's order means nothing."""
 
 
 @dataclass
 class Partition:
-    """The type of each training cell, and how the types were reached."""
+    """The type of each training cell, and how the arms came to it."""
 
-    labels: np.ndarray
-    merge_scores: list[float]
-    n_types_wanted: int = 0
+    types: np.ndarray
+    leaves: np.ndarray
+    """The finest groups. Each lies within one type."""
+    scores: np.ndarray
+    """Leaves by leaves: the score at which they fall together."""
+    stability: np.ndarray
+    """For each leaf, how well the arms found its coarse group, its type and itself."""
+    votes: np.ndarray
+    """Arms by cells: the type that each arm's own evidence gives."""
+    unseen: np.ndarray
+    """Arms by cells: a mask of those that each arm went without."""
+    repeats: np.ndarray
+    """For each cell, the share of arms whose own types keep it with the rest of its type."""
+    pinned: np.ndarray
+    """The type that the user gave each cell, or -1."""
+    names: list[str | None]
+    """The user's name of each type, if it has one."""
+    n_types_wanted: int
+    """The number of types that the data asked for, before any ceiling."""
+
+    @property
+    def targets(self) -> np.ndarray:
+        """Arms by cells: what each arm is trained towards, and -1 for the cells that it lacks."""
+        return np.where(self.unseen, -1, self.votes)
+
+    @property
+    def merge_scores(self) -> list[float]:
+        """From the leaves down to one type."""
+        return (-consensus.linkage(-self.scores)[:, 2]).tolist()
 
 
-@seeded(0)
-def start(graph: sparse.csr_array, points: Points, n_types: int | None, at_most: int) -> np.ndarray:
-    """Clusters that are finer than types."""
-    at_least = min(math.ceil(SPARE_CLUSTERS * (n_types or 0)), at_most)
-    return splitting.clusters(graph, points, at_least, at_most)
-
-
-@seeded(0)
-def revise(
-    clusters: np.ndarray,
-    voted: np.ndarray,
-    graph: sparse.csr_array,
-    points: Points,
+def decide(
+    arms: list[Evidence],
+    points: np.ndarray,
+    rule: MergeRule,
     n_types: int | None,
     max_types: int,
     *,
-    domains: bool,
+    domains: bool = False,
 ) -> Partition:
-    """Merge, split and drop clusters. `voted` counts how often the arms confuse them."""
-    labels = splitting.drop_small(clusters, points)
-    overlap = merging.cross_table(clusters, labels, len(voted))[:, : labels.max() + 1]
-    moved = overlap / overlap.sum(1, keepdims=True).clip(1)
-    links = merging.links_between(labels, graph)
-    merges = merging.merge_order(labels, points, links, moved.T @ voted @ moved)
-    scores = [merge.score for merge in merges]
-    if n_types:
-        labels = merging.apply_merges(labels, merges, merging.count_up_to(merges, n_types))
-        if domains and labels.any():
-            labels = splitting.settle(labels, points)
-        return Partition(splitting.divide(labels, points, n_types), scores)
-    labels = merging.apply_merges(labels, merges, merging.count_above(merges, merging.MERGE_ABOVE))
-    labels = splitting.split_at_gaps(labels, points, splitting.SPLIT_TYPES_BELOW)
-    n_wanted = int(labels.max()) + 1
-    if n_wanted > max_types:
-        links = merging.links_between(labels, graph)
-        labels = merging.apply_merges(
-            labels, merging.merge_order(labels, points, links, links), max_types
+    """The consensus of the arms, cut where the rule says or at `n_types`."""
+    tree, own = consensus.agree(arms, consensus.shared_clusters(arms), rule)
+    groups = tree.groups_at(0)
+    n_wanted = int(groups.max()) + 1
+    if n_types is None:
+        types = (groups if n_wanted <= max_types else tree.groups_of(max_types))[tree.labels]
+    else:
+        types = _exactly(tree, points, n_types, domains)
+    return describe(
+        types,
+        tree,
+        own,
+        np.stack([arm.unseen for arm in arms]),
+        points,
+        rule,
+        n_wanted,
+        is_free=n_types is None,
+    )
+
+
+def decide_with_labels(
+    arms: list[Evidence],
+    features: Tensor,
+    neighbours: Tensor,
+    given: pd.Categorical,
+    rule: MergeRule,
+    max_types: int,
+) -> Partition:
+    """The same, with the types anchored by the labels of some cells."""
+    tree, own = consensus.agree(arms, consensus.shared_clusters(arms), rule)
+    groups, pinned = tree.groups_at(0), given.codes.astype(int)
+    found = (groups if groups.max() < max_types else tree.groups_of(max_types))[tree.labels]
+    types = anchor(found, tree.groups_at(-rule.step)[tree.labels], pinned, features, neighbours)
+    unseen = np.stack([arm.unseen for arm in arms])
+    partition = describe(
+        types, tree, own, unseen, softened(features), rule, int(groups.max()) + 1, is_free=True
+    )
+    partition.names[: len(given.categories)] = given.categories
+    # The arms' clusters need not follow the user's borders.
+    return replace(partition, pinned=pinned, votes=np.broadcast_to(types, unseen.shape))
+
+
+def describe(
+    types: np.ndarray,
+    tree: Tree,
+    own: list[Tree],
+    unseen: np.ndarray,
+    points: np.ndarray,
+    rule: MergeRule,
+    n_wanted: int,
+    *,
+    is_free: bool,
+) -> Partition:
+    """Find the leaves within `types`, and measure how far each arm bears both out."""
+    fine, leaves = tree.groups_at(rule.step)[tree.labels], np.zeros_like(types)
+    for k in range(types.max() + 1):
+        rows = types == k
+        leaves[rows] = drop_small(compact(fine[rows]), points[rows]) + (
+            leaves.max() + 1 if k else 0
         )
-    return Partition(labels, scores, n_wanted)
+    home, first = (
+        cross_table(leaves, tree.labels).argmax(1),
+        np.unique(leaves, return_index=True)[1],
+    )
+    levels = tree.groups_at(-rule.step)[tree.labels], types, leaves
+    stability, votes, repeats = np.zeros((len(home), 3)), [], np.zeros(len(types))
+    for arm in own:
+        default = arm.groups_at(0) if is_free else arm.groups_of(types.max() + 1)
+        cuts = [
+            groups[arm.labels]
+            for groups in (arm.groups_at(-rule.step), default, arm.groups_at(rule.step))
+        ]
+        stability += np.column_stack(
+            [
+                best_overlaps(ours, theirs)[ours[first]]
+                for ours, theirs in zip(levels, cuts, strict=True)
+            ]
+        )
+        votes.append(cross_table(arm.labels, types).argmax(1)[arm.labels])
+        repeats += cross_table(cuts[1], types).argmax(1)[cuts[1]] == types
+    return Partition(
+        types=types,
+        leaves=leaves,
+        scores=tree.scores[np.ix_(home, home)].clip(max=consensus.SUREST),
+        stability=stability / len(own) if len(own) > 1 else np.full_like(stability, np.nan),
+        votes=np.stack(votes),
+        unseen=unseen,
+        repeats=repeats / len(own),
+        pinned=np.full(len(types), -1),
+        names=[None] * (types.max() + 1),
+        n_types_wanted=n_wanted,
+    )
+
+
+def _exactly(tree: Tree, points: np.ndarray, n_types: int, domains: bool) -> np.ndarray:
+    n_apart = int(tree.groups_at(ALIKE_ABOVE).max()) + 1
+    types = tree.groups_of(min(n_types, n_apart))[tree.labels]
+    if domains and types.any():
+        types = exact.settle(types, points)
+    return exact.divide(types, points, n_types)

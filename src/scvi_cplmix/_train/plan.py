@@ -77,14 +77,9 @@ class Plan(LightningModule):
         return loss
 
     def on_train_batch_end(self, *_: object) -> None:
-        """Count the step, and revise the types if it is time. The first process decides."""
+        """Count the step."""
         self.schedule.progress.steps_done += 1
         self.bar.update()
-        if self.schedule.revision_is_due:
-            self._require_finite()
-            self.schedule.initialise(self.trainer.strategy.broadcast(self.schedule.revise()))
-            self.load_state_dict(self.trainer.strategy.broadcast(self.state_dict()))
-            self.trainer.optimizers[0].state.clear()
 
     def on_train_epoch_end(self) -> None:
         """Add a row to the history."""
@@ -101,7 +96,7 @@ class Plan(LightningModule):
         self.bar.set_postfix(
             types=logged["n_types"], agreement=f"{logged.get('agreement_train', 1):.0%}"
         )
-        if self.early_stopping and self.schedule.types_are_final and self._has_converged(logged):
+        if self.early_stopping and self._has_converged(logged):
             self.trainer.should_stop = True
             progress.steps_planned = progress.steps_done
         self.last_good = deepcopy(self.state_dict())

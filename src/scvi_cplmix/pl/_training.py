@@ -7,7 +7,6 @@ from matplotlib.ticker import MaxNLocator
 
 from scvi_cplmix._messages import InputError
 from scvi_cplmix._model import CplMixVI
-from scvi_cplmix._partition.merging import MERGE_ABOVE
 from scvi_cplmix.pl._canvas import finish, panel, panels
 
 CURVES = {"elbo": "Negative evidence bound", "agreement": "Arms' agreement", "n_types": "Types"}
@@ -54,7 +53,7 @@ def merges(model: CplMixVI, *, ax: Axes | None = None, show: bool | None = None)
     for merged, face, label in ((True, "C0", "merged"), (False, "white", "kept apart")):
         scores = table.loc[table["merged"] == merged, "score"]
         drawn.scatter(scores.index, scores, s=18, facecolor=face, edgecolor="C0", label=label)
-    drawn.axhline(MERGE_ABOVE, color="0.3", linestyle="--", label="default threshold")
+    drawn.axhline(0, color="0.3", linestyle="--", label="default threshold")
     drawn.set(xlabel="Groups left after the merge", ylabel="Merge score")
     drawn.set_title(f"{len(model.type_names)} types")
     drawn.xaxis.set_major_locator(MaxNLocator(integer=True))

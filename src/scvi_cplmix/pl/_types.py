@@ -28,7 +28,7 @@ def taxonomy(model: CplMixVI, *, ax: Axes | None = None, show: bool | None = Non
         for places, heights in zip(tree["icoord"], tree["dcoord"], strict=True):
             drawn.plot(heights, (np.array(places) - 5) / 10, color="0.3", linewidth=1)
     label_ticks(drawn.yaxis, names, model.type_colors)
-    drawn.set(xlabel="Cosine distance", xlim=(0, None), ylim=(len(names) - 0.5, -0.5))
+    drawn.set(xlabel="Height", xlim=(0, None), ylim=(len(names) - 0.5, -0.5))
     drawn.spines[["top", "right", "left"]].set_visible(False)
     drawn.grid(False)
     return finish(drawn, ax, show)

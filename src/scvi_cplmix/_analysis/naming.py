@@ -1,0 +1,96 @@
+"""Names types after the marker genes that the user knows."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import pandas as pd
+
+from scvi_cplmix._analysis import editing, labels
+from scvi_cplmix._analysis.sums import VARIANCE_FLOOR, Sums
+from scvi_cplmix._data.covariates import as_list
+from scvi_cplmix._data.genes import Genes
+from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._messages import InputError, examples, warn
+
+MIN_SCORE = 0.5
+MIN_LEAD = 0.25
+UNNAMED = r"(\d+|.*_\d+)'*"
+"""A type's number, or the name that a split gave it."""
+
+
+def by_markers(
+    fitted: Fitted, reader: CellReader, markers: Mapping[str, Iterable[str] | str]
+) -> tuple[Fitted, pd.DataFrame]:
+    """The model with the clear matches named, and the evidence for every type."""
+    level, columns = fitted.types.default, _columns(markers, reader.dataset.genes)
+    sums = Sums.of(reader.dataset, labels.types_of(fitted, reader, level), len(level.names))
+    strength = _strength(sums)
+    # The column of zeros is the runner-up where there is only one name.
+    scores = np.column_stack(
+        [*(strength[:, genes].mean(1) for genes in columns.values()), np.zeros(len(strength))]
+    )
+    (best, second), names = (
+        np.argsort(-scores, 1, kind="stable")[:, :2].T,
+        np.array([*columns, ""], object),
+    )
+    score, runner_up_score = np.sort(scores, 1)[:, :-3:-1].T
+    is_free = np.array([re.fullmatch(UNNAMED, name) is not None for name in level.names])
+    symbols = reader.dataset.genes.symbols
+    evidence = pd.DataFrame(
+        {
+            "best_match": names[best],
+            "score": score,
+            "runner_up": names[second],
+            "runner_up_score": runner_up_score,
+            "markers_on": [
+                ", ".join(symbols[g] for g in columns[name] if own[g] >= MIN_SCORE)
+                for name, own in zip(names[best], strength, strict=True)
+            ],
+            "named": is_free & (score >= MIN_SCORE) & (score - runner_up_score >= MIN_LEAD),
+        },
+        pd.Index(level.names, name="type"),
+    )
+    return editing.renamed(
+        fitted, evidence.loc[evidence["named"], "best_match"].to_dict()
+    ), evidence
+
+
+def _strength(sums: Sums) -> np.ndarray:
+    """Types by genes: from 0 in the type with the least to 1 in that with the most.
+
+    A gene whose range is less than its spread within types, as when its own type is absent, stays
+    well below 1 everywhere.
+    """
+    means = sums.mean(sums.logged)
+    spread = np.sqrt(np.nanmax(sums.mean(sums.logged_squares) - means**2, 0) + VARIANCE_FLOOR)
+    above = means - np.nanmin(means, 0)
+    return np.nan_to_num(above / np.maximum(np.nanmax(above, 0), spread))
+
+
+def _columns(markers: Mapping[str, Iterable[str] | str], genes: Genes) -> dict[str, np.ndarray]:
+    if (
+        not isinstance(markers, Mapping)
+        or not markers
+        or not all(isinstance(name, str) and name.strip() for name in markers)
+    ):
+        raise InputError("`markers` must be a dict from names to genes, such as {'B': ['MS4A1']}.")
+    wanted = {
+        name: pd.Index(as_list(listed), dtype=object).unique() for name, listed in markers.items()
+    }
+    sought = pd.Index(
+        [gene for listed in wanted.values() for gene in listed], dtype=object
+    ).unique()
+    place = pd.Series(genes.look_up(sought), sought)
+    for name, listed in wanted.items():
+        if (place[listed] < 0).all():
+            raise InputError(
+                f"None of the markers of {name!r} ({examples(listed)}) is a gene of the data, which "
+                f"has names such as {examples(genes.symbols[:3])}."
+            )
+    if (place < 0).any():
+        warn(
+            f"These markers are not in the data, and are left out: {examples(sought[place < 0], 8)}."
+        )
+    return {name: place[listed].loc[lambda x: x >= 0].to_numpy() for name, listed in wanted.items()}

@@ -1,0 +1,155 @@
+"""Finds the cells that belong to no known type, and sorts them into candidates for new ones.
+
+One cell is too noisy to tell a new sibling from a known type. So the data are clustered, and each
+cluster's mean expression is compared with that of the types that its cells were given.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.cluster import hierarchy
+from torch import Tensor
+
+from scvi_cplmix._config import MIN_TYPE_SIZE
+from scvi_cplmix._features.cells import Cells, group_means
+from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.catalogue import NO_TYPE, Catalogue
+from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._partition.branches import balanced, local_axes
+from scvi_cplmix._partition.consensus import linkage
+from scvi_cplmix._partition.discriminant import direction, linear_discriminant
+from scvi_cplmix._partition.labels import drop_small
+from scvi_cplmix._partition.neighbours import communities
+from scvi_cplmix._seeding import seeded
+
+MAX_CELLS = 10_000
+RESOLUTION = 2.0
+N_MARKERS = 10
+VARIANCE_FLOOR = 0.1
+UNKNOWN_ABOVE = 1.85
+USUAL_DEPARTURE = 0.4, 2.0
+"""The bar rises with the root of what clusters of this data usually show, within these bounds."""
+SAME_CANDIDATE = 4.0
+NOVEL_ALONE = 2.0
+"""A cell whose own novelty is this high is unknown, whatever its cluster is."""
+
+
+class Candidates(NamedTuple):
+    """The clusters of some data, and the new type that each may belong to."""
+
+    axes: Tensor
+    weight: Tensor
+    bias: Tensor
+    of_cluster: Tensor
+    """From 0 up, the largest first; or `NO_TYPE` for a cluster of a known type."""
+
+    def of(self, cells: Cells, expression: Tensor) -> Tensor:
+        """The candidate of each cell."""
+        return self.of_cluster[
+            (_features(cells, expression @ self.axes) @ self.weight + self.bias).argmax(1)
+        ]
+
+
+def _features(cells: Cells, local: Tensor) -> Tensor:
+    return torch.cat([direction(cells.type_features), local], 1)
+
+
+@seeded(0)
+def find(fitted: Fitted, reader: CellReader) -> Candidates:
+    """Cluster a sample of the reader's cells, and judge each cluster."""
+    rna, (rows, counts) = (
+        fitted.network.rna,
+        reader.sparse_counts(reader.dataset.sample_rows(MAX_CELLS)),
+    )
+    if len(rows) < MIN_TYPE_SIZE:
+        return Candidates(
+            torch.zeros(counts.shape[1], 0),
+            torch.zeros(len(rna.scale), 1),
+            torch.zeros(1),
+            torch.tensor([NO_TYPE]),
+        )
+    cells = reader.collect(rows)[1]
+    expression = reader.expression(cells, torch.from_numpy(counts.toarray()))
+    axes = local_axes(counts, expression)
+    features = balanced(cells.type_features, local := expression @ axes)
+    clusters = torch.from_numpy(drop_small(communities(features, RESOLUTION), features.numpy()))
+    n_clusters = int(clusters.max()) + 1
+    weight, bias = linear_discriminant(_features(cells, local), clusters, n_clusters, 0.3)
+    departure = _departures(
+        fitted.types, fitted.leaves(cells), clusters, expression, reader.missing
+    )
+    is_new = departure > UNKNOWN_ABOVE * departure.quantile(0.4).clamp(*USUAL_DEPARTURE).sqrt()
+    of_cluster = torch.full((n_clusters,), NO_TYPE)
+    if is_new.any():
+        of_cluster[is_new] = _grouped(expression[is_new[clusters]], clusters[is_new[clusters]])
+    return Candidates(axes, weight, bias, of_cluster)
+
+
+def _departures(
+    types: Catalogue, leaves: Tensor, clusters: Tensor, expression: Tensor, missing: Tensor | None
+) -> Tensor:
+    """How far each cluster is from its cells' leaves: in its best markers, and over all genes.
+
+    The second is relative to the distance between known types. The result is their geometric mean.
+    """
+    summaries, sizes = types.summaries, clusters.bincount()[:, None]
+    genes = slice(None) if missing is None else ~missing
+    known, n_clusters = summaries.expression[:, genes], len(sizes)
+    residuals = expression[:, genes] - known[leaves]
+    own, expected = (
+        group_means(residuals, clusters, n_clusters),
+        group_means(known[leaves], clusters, n_clusters),
+    )
+    variance = (group_means(residuals.square_(), clusters, n_clusters) - own.square()).clamp_min(0)
+    n_known = group_means(summaries.sizes[leaves, None].float(), clusters, n_clusters).clamp_min(1)
+    noise = variance * (1 / (sizes - 1).clamp_min(1) + 1 / n_known)
+    # What most clusters have in common is an effect of the batch.
+    views = torch.stack([own, own - own.median(0).values])
+    markers = _marker_strength(views.square().amin(0) - 3 * noise, variance)
+    if len(types.names) == 1:
+        return markers / SAME_CANDIDATE
+    # Shallow cells have less of everything.
+    views -= (
+        expected
+        * (views * expected).sum(2, keepdim=True)
+        / expected.square().sum(1, keepdim=True).clamp_min(1e-9)
+    )
+    centres = types.default.means(known, summaries.sizes)
+    nearest = (
+        torch.cdist(centres, centres).square().fill_diagonal_(torch.inf).amin(1).clamp_min(1e-9)
+    )
+    spacing = torch.cat([nearest, torch.tensor([1e30])])[types.default.of_leaf[leaves]]
+    overall = (views.square() - noise).sum(2).amin(0) / group_means(spacing, clusters, n_clusters)
+    return (markers.clamp_min(0) * overall.clamp_min(0)).sqrt()
+
+
+def _marker_strength(squares: Tensor, variance: Tensor) -> Tensor:
+    """The mean squared effect size of the genes that differ most."""
+    return (
+        (squares / (variance + VARIANCE_FLOOR))
+        .topk(min(N_MARKERS, squares.shape[-1]))
+        .values.mean(-1)
+    )
+
+
+def _grouped(expression: Tensor, clusters: Tensor) -> Tensor:
+    """Join the clusters that no markers part, and number the groups by size."""
+    clusters = clusters.unique(return_inverse=True)[1]
+    sizes, n_clusters = clusters.bincount(), int(clusters.max()) + 1
+    if n_clusters == 1:
+        return torch.zeros(1, dtype=torch.long)
+    means = group_means(expression, clusters, n_clusters)
+    variances = group_means((expression - means[clusters]).square(), clusters, n_clusters)
+    noise = variances / (sizes[:, None] - 1).clamp_min(1)
+    apart = [
+        _marker_strength(
+            (means - means[k]).square() - 3 * (noise + noise[k]), (variances + variances[k]) / 2
+        )
+        for k in range(n_clusters)
+    ]
+    merges = linkage(torch.stack(apart).clamp_min(0).double().numpy())
+    groups = torch.from_numpy(
+        hierarchy.fcluster(merges, SAME_CANDIDATE, "distance").astype(np.int64) - 1
+    )
+    return groups.bincount(sizes).argsort(descending=True, stable=True).argsort()[groups]

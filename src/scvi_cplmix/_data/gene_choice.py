@@ -1,0 +1,74 @@
+"""Chooses the genes to train on."""
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from scvi_cplmix._config import MAX_GENES, MIN_GENES
+from scvi_cplmix._data.genes import MIN_SHARED, Genes, describe, refuse_repeated
+from scvi_cplmix._data.selection import as_mask
+from scvi_cplmix._messages import InputError, examples
+
+N_CHOSEN = 2000
+OVERDISPERSION = 0.01
+
+
+def user_mask(adata: AnnData, mask_var: object, genes: Genes) -> np.ndarray | None:
+    """Those of the matrix's `genes` that the user picked, or `None` if they left it to us."""
+    if mask_var is None:
+        if "highly_variable" not in adata.var.columns:
+            return None
+        mask_var = "highly_variable"
+    if isinstance(mask_var, str):
+        if mask_var not in adata.var.columns:
+            raise InputError(f"`mask_var` names no column of adata.var: {mask_var!r}.")
+        mask_var = np.asarray(adata.var[mask_var])
+    picked = as_mask(mask_var, pd.Index(adata.var_names), "genes")
+    if picked is None:
+        raise InputError(
+            f"The gene mask must hold True or False for each of the {adata.n_vars:,} genes. "
+            "Pass such an array, or the name of such a column, as `mask_var`."
+        )
+    marked, kinds = describe(adata, use_raw=False)
+    if marked.same_as(genes):
+        return picked
+    if marked.take(kinds == "gene").same_as(genes):
+        return picked[kinds == "gene"]
+    marked = marked.take(picked & (kinds == "gene"))
+    columns = genes.find(marked)
+    if (columns >= 0).sum() < MIN_SHARED * len(columns):
+        raise InputError(
+            f"The genes marked in adata.var, such as {examples(marked.names[:2])}, have other names "
+            f"in adata.raw, such as {examples(genes.names[:2])}. Keep the old names in "
+            "adata.var['gene_ids'] or adata.var['gene_symbols'], or remove the mask."
+        )
+    return np.isin(np.arange(len(genes.names)), columns)
+
+
+def most_variable(counts: sparse.csr_array, n_genes: int = N_CHOSEN) -> np.ndarray:
+    """A mask of the genes whose clipped Pearson residuals (Lause et al. 2021) most exceed chance.
+
+    Chance moves the residuals of a rare gene more, so shallow data get their abundant genes.
+    Zeros are given their Poisson residual, so that only stored values need be visited.
+    """
+    n_cells, totals = counts.shape[0], np.bincount(counts.indices, counts.data, counts.shape[1])
+    if (totals > 0).sum() <= n_genes:
+        return totals > 0
+    expected = (totals / totals.sum()).astype(np.float32)[counts.indices]
+    expected *= counts.sum(1).repeat(np.diff(counts.indptr))
+    squares = (counts.data - expected) ** 2 / (expected * (1 + OVERDISPERSION * expected))
+    beyond_zero = np.minimum(squares, n_cells) - expected
+    variance = (totals + np.bincount(counts.indices, beyond_zero, len(totals))) / n_cells
+    score = np.where(totals > 0, (variance - 1) / np.sqrt(2 + n_cells / totals.clip(1e-9)), -np.inf)
+    return np.isin(np.arange(len(totals)), score.argsort(kind="stable")[-n_genes:])
+
+
+def check_chosen(genes: Genes, mask: np.ndarray) -> None:
+    """Refuse too few genes, too many, or any that their name does not tell from another."""
+    if not MIN_GENES <= mask.sum() <= MAX_GENES:
+        raise InputError(
+            f"The model needs from {MIN_GENES} to {MAX_GENES:,} genes, but has {mask.sum():,}. "
+            "Check the matrix, `mask_var` and adata.var['highly_variable']."
+        )
+    refuse_repeated(genes.names[mask & genes.names.duplicated(keep=False)])

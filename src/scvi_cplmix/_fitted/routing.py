@@ -1,0 +1,104 @@
+"""The way from the arms' categories to the leaves of the catalogue."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from scvi_cplmix._config import MIN_TYPE_SIZE
+from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._partition.discriminant import direction, linear_discriminant
+
+UNUSED = -1
+SHRINKAGE = 0.3
+
+
+@dataclass
+class Division:
+    """Pools the cells of some leaves, and deals them out again by a linear classifier."""
+
+    sources: Tensor
+    targets: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    @classmethod
+    def fit(
+        cls, features: Tensor, labels: Tensor, sources: Tensor, first_target: int
+    ) -> tuple["Division", Tensor]:
+        """One target for each label that wins enough cells, the largest first; and those labels."""
+        kept = labels.bincount().nonzero()[:, 0]
+        weight, bias = linear_discriminant(features, labels, int(labels.max()) + 1, SHRINKAGE)
+        while True:
+            sizes = (
+                (features @ weight[:, kept] + bias[kept]).argmax(1).bincount(minlength=len(kept))
+            )
+            kept = kept[sizes.argsort(descending=True, stable=True)]
+            if sizes.min() >= MIN_TYPE_SIZE or len(kept) == 1:
+                return cls(
+                    sources, first_target + torch.arange(len(kept)), weight[:, kept], bias[kept]
+                ), kept
+            kept = kept[:-1]
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Of the targets. Features that were added later are not read."""
+        return features[:, : len(self.weight)] @ self.weight + self.bias
+
+
+def division_features(cells: Cells) -> Tensor:
+    """What divisions read."""
+    return torch.cat([direction(cells.type_features), cells.local], 1)
+
+
+@dataclass
+class Routing:
+    """A cell enters at the leaf of its category, and passes through the divisions in turn.
+
+    So a division never moves a cell of another leaf.
+    """
+
+    entries: Tensor
+    """The leaf of each category, or `UNUSED`."""
+    boost: Tensor
+    """A factor on each category's probability. It is 1 unless a required type would be empty."""
+    temperatures: Tensor
+    """Calibrate the probabilities of the cells of each category. They change no label."""
+    divisions: list[Division] = field(default_factory=list)
+
+    def weights(self, of_categories: Tensor) -> Tensor:
+        """The arms' probabilities, boosted, and 0 for categories that are not in use."""
+        return of_categories.clamp_min(1e-30) * self.boost * (self.entries != UNUSED)
+
+    def leaves(self, of_categories: Tensor, cells: Cells) -> Tensor:
+        """The leaf of each cell."""
+        leaves, features = (
+            self.entries[self.weights(of_categories).argmax(1)],
+            division_features(cells),
+        )
+        for division in self.divisions:
+            rows = torch.isin(leaves, division.sources).nonzero()[:, 0]
+            leaves[rows] = division.targets[division.logits(features[rows]).argmax(1)]
+        return leaves
+
+    def probabilities(self, of_categories: Tensor, cells: Cells, n_leaves: int) -> Tensor:
+        """Cells by leaves."""
+        weights, features = self.weights(of_categories), division_features(cells)
+        calibrated = (weights.log() / self.temperatures[weights.argmax(1), None]).softmax(1)
+        result = torch.zeros(len(weights), n_leaves).index_add_(
+            1, self.entries.clamp_min(0), calibrated
+        )
+        for division in self.divisions:
+            pooled = result[:, division.sources].sum(1, keepdim=True)
+            result[:, division.sources] = 0
+            result.index_add_(1, division.targets, pooled * division.logits(features).softmax(1))
+        return result
+
+    def renumbered(self, new_leaf: Tensor) -> "Routing":
+        """With each leaf under its new number. Divisions that are left with one leaf go."""
+        divisions = [
+            Division(new_leaf[d.sources].unique(), new_leaf[d.targets], d.weight, d.bias)
+            for d in self.divisions
+        ]
+        needed = [d for d in divisions if len(torch.cat([d.sources, d.targets]).unique()) > 1]
+        entries = new_leaf[self.entries].where(self.entries != UNUSED, UNUSED)
+        return Routing(entries, self.boost, self.temperatures, needed)

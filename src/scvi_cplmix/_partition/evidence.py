@@ -1,0 +1,132 @@
+"""One arm's own view of the cells: small clusters, and what lies between them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from scvi_cplmix._partition import gaps
+from scvi_cplmix._partition.labels import cross_table, drop_small, one_hot
+from scvi_cplmix._partition.neighbours import leiden, n_neighbours_for, shared_neighbour_graph
+
+N_FOLDS = 5
+"""Each arm goes without one fold of the cells, and one of the genes."""
+N_CANDIDATES = 36
+RESOLUTION = 4.0
+N_VOTERS = 7
+MIN_LINK_SHARE = 0.002
+CELLS_PER_CHUNK = 1024
+
+
+class Evidence(NamedTuple):
+    """The tables are clusters by clusters."""
+
+    labels: np.ndarray
+    """The cluster of every cell. Those that the arm did not see follow their neighbours."""
+    links: np.ndarray
+    """Edges of the arm's neighbour graph."""
+    bridges: np.ndarray
+    effects: np.ndarray
+    """How much the clusters' mean expression differs."""
+    unseen: np.ndarray
+    """A mask of the cells that the arm went without."""
+
+
+def left_out(n_items: int, n_arms: int) -> np.ndarray:
+    """A mask of the cells or genes that each arm goes without. A lone arm sees them all."""
+    folds = [torch.randperm(n_items).numpy() % N_FOLDS for _ in range(0, n_arms, N_FOLDS)]
+    return np.stack([folds[arm // N_FOLDS] == arm % N_FOLDS for arm in range(n_arms)]) & (
+        n_arms > 1
+    )
+
+
+def gather(
+    views: Iterable[Tensor],
+    unseen: np.ndarray,
+    candidates: Tensor,
+    counts: sparse.csr_array | None,
+    uncorrected: Tensor | None = None,
+    at_least: int = 0,
+) -> list[Evidence]:
+    """The evidence of each arm, from its own features of all cells and the cells it does not see.
+
+    Each arm picks its neighbours among the `candidates`. Without `counts`, effects are measured
+    in the features. Given the `uncorrected` features, the batches' part in an effect is left out.
+    """
+    shares = None if counts is None else sparse.diags_array(1 / counts.sum(1)) @ counts
+    squares = None if shares is None else shares.power(2)
+    found = []
+    for features, is_unseen in zip(views, unseen, strict=True):
+        points = gaps.softened(features)
+        labels, links = _clusters(features, points, is_unseen, candidates, at_least)
+        totals = links.sum(1).clip(1)
+        bridges = gaps.bridge_densities(
+            points, labels, links > MIN_LINK_SHARE * np.minimum.outer(totals, totals)
+        )
+        effects = (
+            _feature_effects(points, labels)
+            if shares is None
+            else hellinger(shares, squares, labels)
+        )
+        if uncorrected is not None:
+            after, before = (
+                _feature_effects(x.numpy(), labels).clip(1e-6) for x in (features, uncorrected)
+            )
+            effects *= (after / before).clip(max=1)
+        found.append(Evidence(labels, links, bridges, effects, is_unseen))
+    return found
+
+
+def _clusters(
+    features: Tensor, points: np.ndarray, is_unseen: np.ndarray, candidates: Tensor, at_least: int
+) -> tuple[np.ndarray, np.ndarray]:
+    seen, directions = np.flatnonzero(~is_unseen), normalize(features, dim=1)
+    similarity = torch.cat(
+        [
+            (directions[near] @ own[..., None])[..., 0]
+            for near, own in zip(
+                candidates.split(CELLS_PER_CHUNK), directions.split(CELLS_PER_CHUNK), strict=True
+            )
+        ]
+    )
+    similarity[torch.from_numpy(is_unseen)[candidates]] = -2
+    nearest = candidates.gather(1, similarity.topk(n_neighbours_for(len(seen))).indices).numpy()
+    nearest = (np.cumsum(~is_unseen) - 1).clip(0)[nearest]
+    graph = shared_neighbour_graph(torch.from_numpy(nearest[seen]))
+    own = np.zeros(len(seen), int)
+    for resolution in RESOLUTION * 1.5 ** np.arange(5):
+        own = max(own, drop_small(leiden(graph, resolution), points[seen]), key=np.max)
+        if own.max() + 1 >= at_least:
+            break
+    voters = own[nearest[:, :N_VOTERS]]
+    labels = voters[np.arange(len(voters)), (voters[:, None] == voters[..., None]).sum(1).argmax(1)]
+    labels[seen] = own
+    edges = graph.tocoo()
+    return labels, cross_table(own[edges.row], own[edges.col], (own.max() + 1,) * 2).astype(float)
+
+
+def hellinger(
+    shares: sparse.csr_array, squares: sparse.csr_array, labels: np.ndarray
+) -> np.ndarray:
+    """Squared Hellinger distances of the clusters' mean `shares` of counts, less sampling noise."""
+    membership, sizes = one_hot(labels), np.bincount(labels)[:, None]
+    means = (membership @ shares).toarray() / sizes
+    variances = ((membership @ squares).toarray() / sizes - means**2) / (sizes - 1).clip(1)
+    return _squared_distances(np.sqrt(means), (variances / (4 * means + 1e-12)).sum(1))
+
+
+def _feature_effects(points: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    sizes = np.bincount(labels)
+    means = one_hot(labels) @ points / sizes[:, None]
+    scatter = np.bincount(labels, np.square(points - means[labels]).sum(1))
+    return _squared_distances(means, scatter / sizes / (sizes - 1).clip(1)) / 4
+
+
+def _squared_distances(means: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    products = means @ means.T
+    own = products.diagonal() - noise
+    return own[:, None] + own - 2 * products

@@ -1,0 +1,122 @@
+"""Trains a reference on new cells: learns their batches and adds their new types.
+
+Nothing that the reference has learned is changed, so its own cells keep their labels.
+"""
+
+from copy import deepcopy
+from dataclasses import replace
+from uuid import uuid4
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scvi_cplmix._analysis import unknown
+from scvi_cplmix._config import MAX_COVARIATE_COLUMNS, MIN_TYPE_SIZE
+from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.catalogue import NO_TYPE, distinct
+from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._fitted.routing import Division
+from scvi_cplmix._fitted.summaries import Summaries
+from scvi_cplmix._messages import examples, logger
+from scvi_cplmix._seeding import seeded
+
+BORDER = 0.6
+"""How far along the way from a known leaf to a new type a cell must be, to change over."""
+SHARPNESS = 20.0
+
+
+def offshoot(fitted: Fitted) -> Fitted:
+    """The same trained model under another id, so that neither is saved over the other."""
+    _ = fitted.types
+    return replace(fitted, progress=replace(fitted.progress, model_id=uuid4().hex))
+
+
+@seeded(0)
+def adapt(reference: Fitted, reader: CellReader) -> Fitted:
+    """The reference, with what the reader's cells add to it."""
+    fitted = offshoot(replace(reference, network=deepcopy(reference.network)))
+    candidates = unknown.find(reference, reader)
+    rows, counts = reader.sparse_counts(reader.dataset.sample_rows(unknown.MAX_CELLS))
+    cells = reader.collect(rows)[1]
+    expression = reader.expression(cells, torch.from_numpy(counts.toarray()))
+    groups, before = candidates.of(cells, expression), reference.leaves(cells)
+    groups[reference.types.default.of_leaf[before] == NO_TYPE] = NO_TYPE
+    for group in groups[groups != NO_TYPE].unique():
+        if (members := groups == group).sum() >= MIN_TYPE_SIZE:
+            rna, inside = fitted.network.rna, cells.take(members)
+            fitted = _with_type(fitted, expression[members], before[members])
+            inside = inside._replace(local=expression[members] @ rna.local_axes)
+            new = Summaries.of(
+                rna,
+                fitted.mixture,
+                inside,
+                counts[members.numpy()],
+                torch.zeros_like(before[members]),
+                fitted.types.categories[-1:],
+                reader.missing,
+            )
+            known = fitted.types.summaries.take(torch.arange(len(fitted.types.ids) - 1))
+            fitted = replace(
+                fitted, catalogue=replace(fitted.types, summaries=known.followed_by(new))
+            )
+    added = fitted.types.names[len(reference.types.names) :]
+    logger.info(
+        "These are not the cells that the model was trained on, so its types stay as they are. "
+        + (f"Added {len(added)} that it lacked: {examples(added, 8)}." if added else "None is new.")
+    )
+    return _with_batches(fitted, reader)
+
+
+def _with_type(fitted: Fitted, expression: Tensor, sources: Tensor) -> Fitted:
+    """With a new leaf, and a way to it from each leaf that its cells fall in now."""
+    types, rna, mean = fitted.types, fitted.network.rna, expression.mean(0)
+    new, parent = len(types.ids), sources.mode().values
+    routing = replace(types.routing, divisions=list(types.routing.divisions))
+    is_clear = expression.var(0) * 9 / len(expression)
+    for source in sources.unique():
+        known = types.summaries.expression[source]
+        step = (mean - known) * ((mean - known).square() > is_clear)
+        axis = step / step.square().sum().clamp_min(1e-9)
+        rna.local_axes = torch.cat([rna.local_axes, axis[:, None]], 1)
+        weight = torch.zeros(len(rna.scale) + rna.local_axes.shape[1], 2)
+        weight[-1, 1], bias = (
+            SHARPNESS,
+            torch.stack([torch.zeros(()), -SHARPNESS * (known @ axis + BORDER)]),
+        )
+        routing.divisions.append(Division(source[None], torch.tensor([source, new]), weight, bias))
+    grown, new_id = (
+        types.take(torch.cat([torch.arange(new), parent[None]]), routing),
+        max(types.ids) + 1,
+    )
+    # Just above the coarse level, so that the reference's coarse groups stay as they are too.
+    grown.distances[new] = grown.distances[:, new] = grown.distances[new].clamp_min(
+        1.01 * types.coarse_height
+    )
+    grown.stability[new] = torch.nan
+    name = distinct([*dict.fromkeys(types.leaf_names), str(new_id)])[-1]
+    return replace(
+        fitted,
+        catalogue=replace(grown, leaf_names=[*types.leaf_names, name], ids=[*types.ids, new_id]),
+    )
+
+
+def _with_batches(fitted: Fitted, reader: CellReader) -> Fitted:
+    """With the shift of each new batch, so that a few of its cells map as all of them did."""
+    covariates, layout = fitted.schema.covariates, reader.layout
+    key, batches = covariates.batch_key, layout.batches
+    if key is None or batches is None:
+        return fitted
+    names = [name for name in batches.categories if name not in covariates.levels[key]]
+    if not names or len(covariates.kept) + len(names) > MAX_COVARIATE_COLUMNS:
+        return fitted
+    first_cells = [np.argmax(batches == name) for name in names]
+    covariates = replace(
+        covariates, levels=covariates.levels | {key: covariates.levels[key] + names}
+    )
+    rna = fitted.network.rna
+    rna.covariates = covariates
+    rna.correction = rna.correction.with_levels(
+        covariates, reader.unseen_shifts[layout.design.unseen[first_cells]]
+    )
+    return replace(fitted, schema=replace(fitted.schema, covariates=covariates))

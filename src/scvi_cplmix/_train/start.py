@@ -1,0 +1,163 @@
+"""Before the first step: the features, each arm's own evidence, and what the arms agree on."""
+
+import math
+from hashlib import sha256
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE, Settings
+from scvi_cplmix._data.known_labels import read_labels
+from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._messages import InputError, examples, warn
+from scvi_cplmix._partition import branches, evidence, gaps, merging, partition
+from scvi_cplmix._partition.evidence import Evidence
+from scvi_cplmix._partition.labels import compact
+from scvi_cplmix._partition.neighbours import nearest_neighbours
+from scvi_cplmix._partition.partition import Partition
+
+SPARE_CLUSTERS = 1.5
+USE = 1
+COMMON_LABEL = 20
+"""A label with this many cells gets a profile of its own among the count scores."""
+CELLS_PER_LABEL = 50
+
+
+class Sample(NamedTuple):
+    """The cells that a model learns from."""
+
+    rows: np.ndarray
+    counts: sparse.csr_array
+    cells: Cells
+    labels: pd.Categorical | None = None
+    """Those that the user gave, if any."""
+
+
+def known_labels(fitted: Fitted, reader: CellReader) -> pd.Categorical | None:
+    """The user's labels of all cells, if a first run is to use them."""
+    key = fitted.schema.labels_key
+    if key is None or fitted.catalogue is not None:
+        return None
+    return read_labels(reader.dataset.adata, key, fitted.schema.unlabeled_category)
+
+
+def training_rows(reader: CellReader, labels: pd.Categorical | None) -> np.ndarray:
+    """The reader's sample, with some cells of every label in it."""
+    rows = reader.training_rows()
+    if labels is None:
+        return rows
+    codes = pd.Series(labels.codes)[reader.dataset.distinct_rows]
+    return np.union1d(rows, codes[codes >= 0].groupby(codes).head(CELLS_PER_LABEL).index)
+
+
+def read(reader: CellReader, rows: np.ndarray) -> Sample:
+    """Cells in features that are already fitted."""
+    rows, cells = reader.collect(rows)
+    _require_enough(len(rows), None)
+    return Sample(rows, reader.sparse_counts(rows)[1], cells)
+
+
+def fit_features(
+    reader: CellReader, rows: np.ndarray, settings: Settings, labels: pd.Categorical | None = None
+) -> Sample:
+    """Fit the reader's modality to the cells in `rows`."""
+    rna, (rows, stored) = reader.rna, reader.sparse_counts(rows)
+    _require_enough(len(rows), settings.n_types)
+    labels = (
+        None
+        if labels is None or labels[rows].isna().all()
+        else labels[rows].remove_unused_categories()
+    )
+    counts, design = torch.from_numpy(stored.toarray()), reader.layout.design.known[rows]
+    is_alone = rna.fit(counts, design)
+    if is_alone.any():
+        levels = [level for levels in rna.covariates.levels.values() for level in levels]
+        warn(
+            f"Batches {examples(levels[k] for k in np.flatnonzero(is_alone))} share too few populations "
+            "with the others to tell a batch effect from biology, so they were not moved."
+        )
+    if reader.is_smoothed:
+        return Sample(rows, stored, reader.collect(rows)[1], labels)
+    cells = rna.cells(counts, rna.uncorrected(counts), design)
+    # The count scores tell types apart, so they are of no use with one.
+    if settings.recipe.guided and settings.n_types != 1:
+        clusters = branches.small_clusters(
+            rna, stored, cells, nearest_neighbours(cells.type_features)
+        )
+        if labels is not None and USE:
+            is_common = np.append(labels.value_counts().to_numpy() >= COMMON_LABEL, False)[
+                labels.codes
+            ]
+            clusters = compact(np.where(is_common, -1 - labels.codes.astype(int), clusters))
+        cells = rna.fit_scores(counts, design, torch.from_numpy(clusters))
+    return Sample(rows, stored, cells, labels)
+
+
+def arms_evidence(
+    reader: CellReader, sample: Sample, unseen: np.ndarray, candidates: Tensor, n_types: int | None
+) -> list[Evidence]:
+    """What each arm finds in its own cells and genes."""
+    cells, at_least = sample.cells, math.ceil(SPARE_CLUSTERS * (n_types or 0))
+    if reader.is_smoothed:
+        return evidence.gather(
+            [cells.type_features] * len(unseen), unseen, candidates, None, None, at_least
+        )
+    genes = [
+        torch.from_numpy(np.flatnonzero(mask))
+        for mask in evidence.left_out(sample.counts.shape[1], len(unseen))
+    ]
+    rna, counts = reader.rna, torch.from_numpy(sample.counts.toarray())
+    uncorrected = rna.uncorrected(counts) * rna.scale if rna.covariates.keys else None
+    views = rna.without_genes(counts, cells.type_features, uncorrected, genes)
+    return evidence.gather(views, unseen, candidates, sample.counts, uncorrected, at_least)
+
+
+def find_partition(
+    reader: CellReader, sample: Sample, candidates: Tensor, settings: Settings
+) -> Partition:
+    """What the arms agree on."""
+    unseen = evidence.left_out(len(sample.rows), settings.n_arms)
+    arms, points = (
+        arms_evidence(reader, sample, unseen, candidates, settings.n_types),
+        gaps.softened(sample.cells.type_features),
+    )
+    if sample.labels is not None:
+        return partition.decide_with_labels(
+            arms,
+            sample.cells.type_features,
+            candidates,
+            sample.labels,
+            merging.RULE,
+            settings.max_types,
+        )
+    return partition.decide(
+        arms, points, merging.RULE, settings.n_types, settings.max_types, domains=reader.is_smoothed
+    )
+
+
+def digest(reader: CellReader) -> str:
+    """A mark of the cells, which their units and the order of their genes do not change."""
+    n_detected = reader.layout.survey.n_detected[reader.layout.columns] * (
+        reader.layout.columns >= 0
+    )
+    return sha256(n_detected.astype(np.int64).tobytes()).hexdigest()
+
+
+def is_training_data(reader: CellReader, fitted: Fitted) -> bool:
+    """Whether the model started on these cells. Format 1 kept only their number."""
+    return fitted.progress.data_digest in (digest(reader), str(reader.dataset.n_cells))
+
+
+def _require_enough(n_cells: int, n_types: int | None) -> None:
+    if n_cells < max(MIN_CELLS, MIN_TYPE_SIZE * (n_types or 0)):
+        raise InputError(
+            f"Only {n_cells} distinct cells with counts in the chosen genes are left to train on. "
+            f"The model needs {MIN_CELLS}, and {MIN_TYPE_SIZE} for each type that it is asked for. "
+            "Set it up with more cells or genes, or ask for fewer types."
+        )
