@@ -26,12 +26,18 @@ def parser() -> argparse.ArgumentParser:
         suite.add_argument("--data", type=Path, required=name != "planted", help="the data folder")
         suite.add_argument("--datasets", nargs="+")
         suite.add_argument("--methods", nargs="+")
-        suite.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+        suite.add_argument("--seeds", nargs="+", type=int, default=[0])
         suite.add_argument("--out", type=Path, required=True, help="a CSV file, which resumes")
     claims = commands.add_parser("claim", help="test one claim of the paper's supplement")
     claims.add_argument("section", choices=list("AFGHI"))
     claims.add_argument("--data", type=Path, required=True)
     claims.add_argument("--out", type=Path, required=True, help="the figure to write")
+    rule = commands.add_parser("rule", help="fit the merge rule")
+    rule.add_argument("--data", type=Path, required=True)
+    rule.add_argument("--out", type=Path, required=True, help="the JSON file to write")
+    commands.choices["cells"].add_argument(
+        "--thin", nargs="+", type=float, help="keep these shares of the counts"
+    )
     commands.choices["cells"].add_argument(
         "--paper-epochs", type=int, default=50, help="for the paper's methods; it uses 10,000"
     )
@@ -49,8 +55,10 @@ def main() -> None:
     options = parser().parse_args()
     if options.command == "summary":
         print(summarise(options.results, options.metric).round(3).to_string())
-    elif options.command == "claim":
-        import_module("benchmarks.claims").run(options)
+    elif options.command in ("claim", "rule"):
+        import_module("benchmarks.rule" if options.command == "rule" else "benchmarks.claims").run(
+            options
+        )
     else:
         module = "images.suite" if options.command == "images" else options.command
         suite = import_module(f"benchmarks.{module}")

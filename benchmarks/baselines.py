@@ -4,10 +4,8 @@ import numpy as np
 import scanpy as sc
 from anndata import AnnData
 from sklearn.cluster import KMeans
-from sklearn.metrics import adjusted_rand_score
 
 N_GENES = 2000
-RESOLUTIONS = np.geomspace(0.03, 10, 16)
 
 
 def variable_genes(adata: AnnData) -> np.ndarray:
@@ -69,10 +67,6 @@ class Leiden:
             low, high = (middle, high) if count < n_types else (low, middle)
         return min(tried, key=lambda labels: abs(int(labels.max()) + 1 - n_types))
 
-    def best(self, truth: np.ndarray) -> np.ndarray:
-        """The best of 16 resolutions by ARI. It reads the labels, so no user can do this."""
-        return max(map(self.at, RESOLUTIONS), key=lambda found: adjusted_rand_score(truth, found))
-
 
 def kmeans(embedding: np.ndarray, n_types: int, seed: int) -> np.ndarray:
     """The best of ten k-means starts, by inertia."""
@@ -104,3 +98,19 @@ def scvi_latent(adata: AnnData, batch_key: str | None, seed: int) -> np.ndarray:
     model = scvi.model.SCVI(subset)
     model.train(enable_progress_bar=False)
     return model.get_latent_representation()
+
+
+def scranpy_clusters(adata: AnnData, n_threads: int = 2) -> np.ndarray:
+    """Variable genes, 25 components, the shared-neighbour graph and scranpy's default clustering."""
+    import scranpy
+
+    counts = adata.X.T
+    depth = np.asarray(counts.sum(0), float).ravel()
+    logged = scranpy.normalize_counts(counts, scranpy.center_size_factors(depth))
+    residuals = scranpy.model_gene_variances(logged, num_threads=n_threads)["statistics"][
+        "residual"
+    ]
+    genes = scranpy.choose_highly_variable_genes(residuals, top=N_GENES)
+    components = scranpy.run_pca(logged[genes, :], number=25, num_threads=n_threads)["components"]
+    graph = scranpy.build_snn_graph(components, num_threads=n_threads)
+    return np.asarray(scranpy.cluster_graph(graph)["membership"])

@@ -13,10 +13,10 @@ from sklearn.metrics.cluster import contingency_matrix
 from sklearn.mixture import GaussianMixture
 from torch import Tensor
 
-from benchmarks.cells import Task
 from benchmarks.images import data, geometry, models
 from benchmarks.metrics import score_partition
 from benchmarks.runner import Job
+from benchmarks.suite import Task
 from scvi_cplmix import pl
 from scvi_cplmix._config import RECIPES
 from scvi_cplmix._nn.augmenter import NeighbourAugmenter

@@ -16,8 +16,8 @@ from sklearn.mixture import GaussianMixture
 from sklearn.neighbors import kneighbors_graph
 
 from benchmarks import baselines
-from benchmarks.cells import codes
 from benchmarks.runner import Job, task_grid, timed
+from benchmarks.suite import codes
 from scvi_cplmix import CplMixVI
 from scvi_cplmix._graph.forests import forest_weights
 from scvi_cplmix._graph.prior import CORRELATION

@@ -1,79 +1,122 @@
-"""New cells, types that training never saw, and a treatment that must become a state."""
+"""Known labels and new cells: transfer, calibration, withheld types, and a few labels."""
 
 from argparse import Namespace
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
-import scanpy as sc
 from anndata import AnnData
-from sklearn.metrics import adjusted_rand_score, roc_auc_score
+from sklearn.metrics import adjusted_rand_score, f1_score, roc_auc_score
 
-from benchmarks import baselines
-from benchmarks.cells import Task
+from benchmarks import annotators
+from benchmarks.metrics import score_partition
 from benchmarks.runner import Job, task_grid, timed
+from benchmarks.suite import SUITE, WITH_BATCHES, Task, codes, held_out_rule
 from scvi_cplmix import CplMixVI
 
-QUERY_SHARE = 0.3
-N_WITHHELD = 5
+MIN_WITHHELD, N_WITHHELD = 30, 3
+LABELS_PER_TYPE = 5
+N_BINS = 10
 INTERFERON_GENES = r"ISG|IFI|MX\d|OAS|RSAD2|CXCL1[01]|LY6E|TNFSF10|APOBEC3A"
-METHODS_OF = {
-    "baron_human1": ["cplmix", "ingest", "novelty"],
-    "pbmc_facs": ["cplmix", "ingest"],
-    "kang_ifnb": ["cplmix", "ingest", "treatment"],
-}
+Annotator = Callable[[Task, AnnData], tuple[np.ndarray, np.ndarray]]
+"""From a reference and a query to the query's labels and their probabilities."""
 
 
-def _split(task: Task) -> tuple[Task, AnnData]:
-    """A reference and a query: the two conditions if there are such, and else a random split."""
-    in_query = np.random.default_rng(task.seed).random(task.adata.n_obs) < QUERY_SHARE
-    if task.batch_key is not None:
-        in_query = task.adata.obs[task.batch_key].cat.codes.to_numpy() > 0
-    return replace(task, adata=task.adata[~in_query].copy()), task.adata[in_query].copy()
+def _folds(task: Task) -> Iterator[tuple[Task, Task]]:
+    """Each batch in turn as the query, and the others as the reference."""
+    batches = task.adata.obs[task.batch_key]
+    for batch in batches.unique():
+        yield task.on((batches != batch).to_numpy()), task.on((batches == batch).to_numpy())
 
 
-def _ingest(reference: Task, query: AnnData) -> tuple[pd.Series, pd.Series]:
-    """Leiden on the reference, carried to the query by scanpy."""
-    genes = baselines.variable_genes(reference.adata)
-    known, new = reference.adata.copy(), query.copy()
-    for cells in (known, new):
-        sc.pp.normalize_total(cells, target_sum=np.median(reference.adata.X.sum(1).A1))
-        sc.pp.log1p(cells)
-    known, new = known[:, genes].copy(), new[:, genes].copy()
-    sc.pp.pca(known, random_state=reference.seed)
-    sc.pp.neighbors(known, random_state=reference.seed)
-    sc.tl.leiden(known, flavor="igraph", n_iterations=2, random_state=reference.seed)
-    sc.tl.ingest(new, known, obs="leiden", embedding_method="pca")
-    return known.obs["leiden"], new.obs["leiden"]
+def _annotated(reference: Task, query: AnnData) -> pd.DataFrame:
+    reference.trained(setup={"labels_key": "cell_type"}).annotate(query)
+    return query.obs
 
 
-def _cplmix(reference: Task, query: AnnData) -> tuple[pd.Series, pd.Series]:
-    model = reference.trained()
-    return model.get_cell_type_assignments(), model.get_cell_type_assignments(query)
+def _cplmix(reference: Task, query: AnnData) -> tuple[np.ndarray, np.ndarray]:
+    obs = _annotated(reference, query)
+    return obs["cplmix"].to_numpy(str), obs["cplmix_probability"].fillna(0).to_numpy()
 
 
-def _transfer(task: Task, method: str) -> dict[str, float]:
-    """Name each cluster after its commonest reference label, and score the names on the query."""
-    reference, query = _split(task)
-    known, new = (_cplmix if method == "cplmix" else _ingest)(reference, query)
-    names = pd.crosstab(known.to_numpy(str), reference.truth).idxmax(axis=1)
-    truth = query.obs["cell_type"].to_numpy(str)
+def calibration_error(stated: np.ndarray, is_right: np.ndarray) -> float:
+    """The mean gap between stated probability and accuracy, over ten bins of equal width."""
+    bins = (stated * N_BINS).astype(int).clip(max=N_BINS - 1)
+    return float(np.abs(np.bincount(bins, stated - is_right)).sum() / len(stated))
+
+
+def _macro_f1(truth: np.ndarray, found: np.ndarray) -> float:
+    return f1_score(truth, found, labels=np.unique(truth), average="macro", zero_division=0)
+
+
+def _transfer(annotate: Annotator, task: Task) -> dict[str, float]:
+    """Scores over all cells, each labelled while its batch was held out."""
+    parts = [(query.truth, *annotate(reference, query.adata)) for reference, query in _folds(task)]
+    truth, found, stated = map(np.concatenate, zip(*parts, strict=True))
     return {
-        "accuracy": float((names.reindex(new.to_numpy(str)).to_numpy() == truth).mean()),
-        "ari": adjusted_rand_score(truth, new),
+        "accuracy": (truth == found).mean(),
+        "macro_f1": _macro_f1(truth, found),
+        "calibration_error": calibration_error(stated, truth == found),
     }
 
 
-def _novelty(task: Task) -> dict[str, float]:
-    """Withhold each of the largest types from the reference, and look for it in the query."""
-    reference, query = _split(task)
-    scores = {}
-    for name in pd.Series(task.truth).value_counts().index[:N_WITHHELD]:
-        rest = replace(reference, adata=reference.adata[reference.truth != name].copy())
-        rest.trained().annotate(query)
-        is_new = query.obs["cell_type"] == name
-        scores[f"auroc_{name}"] = roc_auc_score(is_new, query.obs["cplmix_novelty"])
-    return scores | {"auroc": float(np.mean(list(scores.values())))}
+def _withheld(task: Task) -> dict[str, float]:
+    """For each query, take up to three of its types out of the reference, one at a time."""
+    rows, rng = [], np.random.default_rng(task.seed)
+    for reference, query in _folds(task):
+        sizes = pd.Series(query.truth).value_counts()
+        for name in rng.permutation(sizes.index[sizes >= MIN_WITHHELD])[:N_WITHHELD]:
+            rest = reference.on(reference.truth != name)
+            obs, is_new = _annotated(rest, query.adata), query.truth == name
+            is_known = np.isin(query.truth, rest.truth)
+            auroc = roc_auc_score(
+                is_new[is_new | is_known], obs["cplmix_novelty"][is_new | is_known]
+            )
+            rows.append(
+                (
+                    obs["cplmix_unknown"][is_new].mean(),
+                    obs["cplmix_unknown"][is_known].mean(),
+                    auroc,
+                )
+            )
+    return dict(
+        zip(("withheld_unknown", "known_unknown", "novelty_auroc"), np.mean(rows, 0), strict=True)
+    )
+
+
+def _few_labels(task: Task, method: str) -> dict[str, float]:
+    """Five labels for each type. Only the other cells are scored."""
+    shuffled = pd.Series(task.truth).sample(frac=1, random_state=task.seed)
+    is_given = (shuffled.groupby(shuffled).cumcount() < LABELS_PER_TYPE).sort_index().to_numpy()
+    task.adata.obs["given"] = pd.Series(task.truth).where(is_given).to_numpy()
+    truth = task.truth[~is_given]
+    if method == "no_labels":
+        return {
+            "few_macro_f1": score_partition(truth, codes(task.trained())[~is_given])["macro_f1"]
+        }
+    if method == "spreading":
+        found = annotators.label_spreading(task, task.adata.obs["given"])
+    else:
+        found = (
+            task.trained(setup={"labels_key": "given"}).get_cell_type_assignments().to_numpy(str)
+        )
+    return {"few_macro_f1": _macro_f1(truth, found[~is_given])}
+
+
+def _resampled(task: Task) -> dict[str, float]:
+    """Without labels, against whether a run on resampled cells gives a held-out cell its type."""
+    rng = np.random.default_rng(task.seed)
+    held_out, *parts = np.split(rng.permutation(task.adata.n_obs), [task.adata.n_obs // 5])
+    query = task.on(np.sort(held_out)).adata
+    for run, key in enumerate(("first", "second")):
+        rows = np.sort(rng.permutation(parts[0])[: round(0.9 * len(parts[0]))])
+        replace(task.on(rows), seed=run).trained().annotate(query, key)
+    obs = query.obs.dropna(subset=["first", "second"])
+    counterpart = pd.crosstab(obs["second"], obs["first"]).idxmax(axis=1)
+    is_same = counterpart.reindex(obs["second"]).to_numpy(str) == obs["first"].to_numpy(str)
+    return {"calibration_error": calibration_error(obs["first_probability"].to_numpy(), is_same)}
 
 
 def _treatment(task: Task) -> dict[str, float]:
@@ -93,14 +136,35 @@ def _treatment(task: Task) -> dict[str, float]:
     }
 
 
+TRANSFERS: dict[str, Annotator] = {
+    "cplmix": _cplmix,
+    "logistic": annotators.logistic,
+    "celltypist": annotators.celltypist,
+    "scanvi": annotators.scanvi,
+}
+FEW = ["few_labels", "no_labels", "spreading"]
+METHODS = {name: partial(_transfer, annotate) for name, annotate in TRANSFERS.items()}
+METHODS |= {name: partial(_few_labels, method=name) for name in FEW}
+METHODS |= {"withheld": _withheld, "resampled": _resampled, "treatment": _treatment}
+
+
 def jobs(options: Namespace) -> list[Job]:
-    """Each data set with its methods."""
-    return task_grid(options, METHODS_OF)
+    """Each data set with its methods. scANVI is slow, so it gets the two smallest."""
+    methods_of = {name: [*FEW, "resampled"] for name in SUITE}
+    for name in WITH_BATCHES:
+        methods_of[name] += ["cplmix", "logistic", "celltypist", "withheld"]
+    for name, method in (
+        ("mesc_2batches", "scanvi"),
+        ("pancreas_5tech", "scanvi"),
+        ("kang_ifnb", "treatment"),
+    ):
+        methods_of[name].append(method)
+    return task_grid(options, methods_of)
 
 
 def measure(options: Namespace, job: Job) -> dict[str, float]:
     """Run one job and score it."""
     task = Task.read(options.data, job)
-    special = {"novelty": _novelty, "treatment": _treatment}.get(job.method)
-    scores, seconds = timed(lambda: special(task) if special else _transfer(task, job.method))
+    with held_out_rule(job.dataset):
+        scores, seconds = timed(lambda: METHODS[job.method](task))
     return scores | {"seconds": seconds}

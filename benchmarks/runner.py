@@ -62,7 +62,6 @@ def task_grid(options: Namespace, methods_of: dict[str, list[str]]) -> list[Job]
 def summarise(path: Path, metric: str | None) -> pd.DataFrame:
     """Each method's mean of all metrics, or of one `metric` on each data set."""
     results = read_results(path)
-    results["metric"] = results["metric"].str.replace(r"ari_with_seed_\d+", "seed_ari", regex=True)
     if metric is not None:
         return results[results["metric"] == metric].pivot_table("value", "dataset", "method")
     return results.pivot_table("value", ["method", "dataset"], "metric").groupby("method").mean()

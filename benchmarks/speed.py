@@ -1,52 +1,43 @@
-"""Whole jobs from counts to labels: their time, their stages and how they scale."""
+"""Whole jobs from counts to labels, beside scranpy, and the time of every public call."""
 
+import subprocess
+import sys
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from tempfile import TemporaryDirectory
 
 import anndata
 import h5py
+import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks.cells import METHODS, Task, codes
+from benchmarks import baselines
 from benchmarks.metrics import score_partition
 from benchmarks.runner import Job, task_grid, timed
-from scvi_cplmix import CplMixVI, datasets
+from benchmarks.suite import Task, codes
+from scvi_cplmix import CplMixVI, datasets, pl
 from scvi_cplmix._data.simulation import Planted
-from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import Catalogue
-from scvi_cplmix._train.schedule import Schedule
 
-REAL = ["baron_human1", "pbmc_facs", "mop_10x"]
-ON_DISK = {f"disk_{n // 1000}k": n for n in (20_000, 100_000, 200_000, 1_000_000)}
-BASE = {"n_cells": 5000, "n_genes": 2000, "n_types": 20, "hierarchy": True}
-IN_MEMORY: dict[str, dict[str, Any]] = {
-    "paper_size": BASE | {"n_cells": 22_000, "n_genes": 5000, "n_types": 115},
-    "base": BASE,
-    "genes_500": BASE | {"n_genes": 500},
-    "genes_20000": BASE | {"n_genes": 20_000},
-    "types_5": BASE | {"n_types": 5},
-    "types_80": BASE | {"n_types": 80},
+REAL = ["baron_human1", "pbmc3k", "snare_cortex", "kang_8donors"]
+ATLASES = {"atlas_10k": 10_000, "atlas_100k": 100_000, "atlas_1000k": 1_000_000}
+CALLS = {
+    f"calls_{n}_cells_{k}_types_{b}_batches": (n, k, b)
+    for n, k, b in [
+        (2000, 10, 2),
+        (20_000, 10, 2),
+        (200_000, 10, 2),
+        (200_000, 200, 2),
+        (200_000, 10, 2000),
+    ]
 }
-ARMS = {"cplmix": 2, "arms_1": 1, "arms_5": 5}
-DISK_SHARES = [0.999 / 19] * 19 + [0.001]
-STAGES = {
-    "setup": (CplMixVI, "setup_anndata"),
-    "features": (CellReader, "fit"),
-    "start": (Schedule, "__init__"),
-    "revision": (Schedule, "revise"),
-    "catalogue": (Catalogue, "compile"),
-    "labelling": (CplMixVI, "get_cell_type_assignments"),
-}
+N_RARE = 100
 
 
 def write_atlas(path: Path, n_cells: int) -> None:
-    """An h5ad of 2,000 genes and 20 types, one of them at 0.1%, that is sorted by type."""
-    planted = Planted(n_cells, 2000, DISK_SHARES, depth=(500, 5000))
+    """An h5ad of 2,000 genes and 20 types, one of them of 100 cells, that is sorted by type."""
+    planted = Planted(n_cells, 2000, [(n_cells - N_RARE) / 19] * 19 + [N_RARE], depth=(500, 5000))
     order = np.argsort(planted.types, kind="stable")
     obs = planted.obs().iloc[order]
     anndata.AnnData(obs=obs, var=planted.var()).write_h5ad(staged := path.with_suffix(".staged"))
@@ -68,34 +59,15 @@ def write_atlas(path: Path, n_cells: int) -> None:
     staged.replace(path)
 
 
-@contextmanager
-def stage_seconds() -> Iterator[Counter[str]]:
-    """Add up the time that each stage of the model takes."""
-    seconds: Counter[str] = Counter()
-
-    def clocked(stage: str, function: Any) -> Any:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            result, taken = timed(lambda: function(*args, **kwargs))
-            seconds[f"{stage}_seconds"] += taken
-            return result
-
-        return wrapper
-
-    with ExitStack() as stack:
-        for stage, (owner, name) in STAGES.items():
-            stack.enter_context(patch.object(owner, name, clocked(stage, getattr(owner, name))))
-        yield seconds
-
-
 def jobs(options: Namespace) -> list[Job]:
     """Each job with the methods that it is compared with."""
-    methods_of = {name: ["cplmix", "scvi_leiden"] for name in REAL}
-    methods_of |= {name: ["cplmix"] for name in (*IN_MEMORY, *ON_DISK)}
-    methods_of |= {"base": list(ARMS), "disk_100k": ["cplmix", "leiden"]}
-    selected = task_grid(options, methods_of)
-    for name in {job.dataset for job in selected} & set(ON_DISK):
+    methods_of = {name: ["cplmix", "scranpy"] for name in (*REAL, *ATLASES)} | {
+        "atlas_1000k": ["cplmix"]
+    }
+    selected = task_grid(options, methods_of | {name: ["cplmix"] for name in CALLS})
+    for name in {job.dataset for job in selected} & set(ATLASES):
         if not _atlas_path(options, name).exists():
-            write_atlas(_atlas_path(options, name), ON_DISK[name])
+            write_atlas(_atlas_path(options, name), ATLASES[name])
     return selected
 
 
@@ -105,26 +77,85 @@ def _atlas_path(options: Namespace, name: str) -> Path:
 
 def measure(options: Namespace, job: Job) -> dict[str, float]:
     """Run one job and time it."""
-    if job.dataset in REAL:
-        task = Task.read(options.data, job)
-    elif job.dataset in IN_MEMORY:
-        task = Task(datasets.simulate(**IN_MEMORY[job.dataset]), None, job.seed)
-    else:
-        mode = "r" if job.method in ARMS else None
-        task = Task(anndata.read_h5ad(_atlas_path(options, job.dataset), mode), None, job.seed)
-    if job.method not in ARMS:
-        labels, seconds = timed(lambda: METHODS[job.method](task))
-        return score_partition(task.truth, labels) | {"seconds": seconds}
-    with stage_seconds() as stages:
-        model, training = timed(lambda: task.trained(n_arms=ARMS[job.method]))
-        labels = codes(model)
-    scores = score_partition(task.truth, labels) | stages
-    scores["seconds"] = training + stages["labelling_seconds"]
-    scores["steps_seconds"] = scores["seconds"] - stages.total()
-    if job.dataset in ON_DISK:
+    if job.dataset in CALLS:
+        return _time_calls(*CALLS[job.dataset])
+    path = (
+        _atlas_path(options, job.dataset)
+        if job.dataset in ATLASES
+        else options.data / f"{job.dataset}.h5ad"
+    )
+    task = Task(
+        anndata.read_h5ad(path, "r" if job.dataset == "atlas_1000k" else None), None, job.seed
+    )
+    if job.method == "scranpy":
+        baselines.scranpy_clusters(task.adata[:500])  # it imports some of itself late
+    labels, seconds = timed(
+        lambda: (
+            baselines.scranpy_clusters(task.adata)
+            if job.method == "scranpy"
+            else codes(task.trained())
+        )
+    )
+    scores = score_partition(task.truth, labels) | {"seconds": seconds}
+    if job.dataset in ATLASES:
         rare = task.truth == "type 19"
         found = labels == np.bincount(labels[rare]).argmax()
         scores["rare_f1"] = 2 * (rare & found).sum() / (rare.sum() + found.sum())
-        query = anndata.read_h5ad(_atlas_path(options, job.dataset), "r")
-        scores["new_cells_per_second"] = query.n_obs / timed(lambda: codes(model, adata=query))[1]
     return scores
+
+
+def _time_calls(n_cells: int, n_types: int, n_batches: int) -> dict[str, float]:
+    adata = datasets.simulate(
+        n_cells, 500, n_types, n_batches=n_batches, type_strength=1.5, depth=(500, 2000)
+    )
+    adata.obs["sample"] = (sample := np.arange(n_cells) % 8).astype(str)
+    adata.obs["condition"] = np.where(sample < 4, "control", "treated")
+    seconds = {
+        "import": timed(
+            lambda: subprocess.run(
+                [sys.executable, "-c", "from scvi_cplmix import CplMixVI"], check=True
+            )
+        )[1]
+    }
+    seconds["setup_anndata"] = timed(
+        lambda: CplMixVI.setup_anndata(adata, batch_key="batch", sample_key="sample")
+    )[1]
+    model = CplMixVI(adata)
+    with TemporaryDirectory() as folder:
+        for name, call in _calls(model, folder).items():
+            seconds[name] = timed(call)[1]
+            plt.close("all")
+    return seconds
+
+
+def _calls(model: CplMixVI, folder: str) -> dict[str, Callable[[], object]]:
+    arguments: dict[str, tuple[object, ...]] = {
+        "train": (),
+        **dict.fromkeys(sorted(name for name in vars(CplMixVI) if name.startswith("get_")), ()),
+        **dict.fromkeys(("get_state_genes", "get_state_traversal", "get_state_expression"), ("0",)),
+        "get_pair_distances": ([[0, 1]],),
+        **dict.fromkeys(("annotate", "predict", "posterior_predictive_sample"), ()),
+        **dict.fromkeys(("differential_abundance", "differential_state"), ("condition",)),
+        "save": (folder, None, True),
+        "load": (folder, model.adata),
+    }
+    plots = dict.fromkeys(pl.__all__, ()) | {
+        "compare": ("cell_type",),
+        "states": ("0",),
+        "traversal": ("0",),
+        "changes": ("condition",),
+    }
+    return (
+        {name: partial(getattr(model, name), *given) for name, given in arguments.items()}
+        | {
+            f"pl.{name}": partial(getattr(pl, name), model, *given, show=False)
+            for name, given in plots.items()
+        }
+        | {
+            "differential_expression": partial(
+                model.differential_expression, groupby="condition", cell_type="0"
+            ),
+            "name_types": partial(model.name_types, {"A": ["gene0", "gene1"]}),
+            "split_type": lambda: model.split_type(model.type_names[0], 2),
+        }
+    )

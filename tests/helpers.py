@@ -1,10 +1,11 @@
 """Small data and short runs that many tests share."""
 
 import numpy as np
+import pytest
 import scanpy as sc
 from sklearn.metrics import adjusted_rand_score
 
-from scvi_cplmix import CplMixVI, datasets
+from scvi_cplmix import CplMixVI, InputError, datasets
 
 N_STEPS = 30
 
@@ -29,6 +30,16 @@ def trained(adata, setup=None, max_steps=N_STEPS, **options):
     return train(untrained(adata, setup, **options), max_steps)
 
 
+def ari_after_learning(model, truth):
+    """The start alone gives good labels. So this also asks that the optimiser did its work."""
+    cells, copies = model.get_augmented_latent()
+    means = cells.to_df().groupby(np.asarray(truth)).transform("mean").to_numpy()
+    own, redrawn = cells.X - means, copies.X - means
+    # An untrained augmenter keeps 0.8 of what sets a cell apart within its type.
+    assert (own * redrawn).sum() / (own * own).sum() < 0.7, "the augmenter has learned nothing"
+    return ari(model, truth)
+
+
 def ari(model, truth, adata=None):
     return adjusted_rand_score(truth, model.get_cell_type_assignments(adata).cat.codes)
 
@@ -47,3 +58,11 @@ def with_matrix(adata, matrix):
 def assert_same_probabilities(model, expected, adata=None):
     found = model.get_cell_type_assignments(adata, soft=True)
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def main_type(model, rows, adata=None):
+    return model.get_cell_type_assignments(adata)[np.asarray(rows)].mode()[0]
+
+
+def refused(message):
+    return pytest.raises(InputError, match=message)

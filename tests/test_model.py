@@ -11,7 +11,7 @@ from scvi.model.base import BaseModelClass
 from sklearn.metrics import adjusted_rand_score, roc_auc_score, silhouette_score
 
 from scvi_cplmix import RECIPES, CplMixVI, InputError, Recipe, datasets
-from tests.helpers import ari, small, trained, untrained
+from tests.helpers import ari_after_learning, small, trained, untrained
 
 
 def test_assignments_are_categories_numbered_by_size():
@@ -37,10 +37,10 @@ def test_n_types_gives_exactly_that_many(adata, n_types):
     assert sizes.min() >= 2
 
 
-@pytest.mark.parametrize("n_arms", [1, 3])
+@pytest.mark.parametrize("n_arms", [1, 2, 7])
 def test_any_number_of_arms(adata, n_arms):
     model = trained(adata, n_arms=n_arms)
-    assert ari(model, adata.obs["cell_type"]) == 1
+    assert ari_after_learning(model, adata.obs["cell_type"]) == 1
     assert ("coupling_train" in model.history) == (n_arms > 1)
     assert np.diag(model.get_consensus()).min() > 0.9
 
@@ -119,7 +119,7 @@ def test_scvis_viewers_work(model, capsys):
     repr(model)
     printed = capsys.readouterr().out
     assert "'batch_key': None" in printed
-    assert "2 arms" in printed
+    assert "5 arms" in printed
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from scipy.stats import spearmanr
 from sklearn.metrics import adjusted_rand_score, roc_auc_score
 
 from scvi_cplmix import datasets
-from tests.helpers import ari, small, trained
+from tests.helpers import ari_after_learning, small, trained
 
 
 def with_defaults(adata, setup=None):
@@ -39,7 +39,7 @@ def test_a_type_of_half_a_percent_is_found():
 def test_batches_do_not_split_types_and_a_private_type_survives():
     adata = datasets.simulate(1500, 500, 5, n_batches=2, batch_strength=0.6, private_type=True)
     model = with_defaults(adata, {"batch_key": "batch"})
-    assert ari(model, adata.obs["cell_type"]) > 0.98
+    assert ari_after_learning(model, adata.obs["cell_type"]) > 0.98
     private = model.get_cell_type_assignments()[adata.obs["cell_type"] == "type 4"].mode()[0]
     assert list(model.get_type_report().query("one_batch").index) == [private]
     assert len(trained(adata).type_names) > 5
@@ -47,13 +47,15 @@ def test_batches_do_not_split_types_and_a_private_type_survives():
 
 def test_overlapping_types_are_found_if_their_number_is_given():
     adata = datasets.simulate(2000, 300, 4, type_strength=0.85, depth=(100, 300))
-    assert ari(trained(adata, max_steps=None, n_types=4), adata.obs["cell_type"]) > 0.7
+    assert (
+        ari_after_learning(trained(adata, max_steps=None, n_types=4), adata.obs["cell_type"]) > 0.7
+    )
 
 
 def test_real_blood_cells():
     adata = datasets.pbmc()
     assert adata.X.sum() == np.rint(adata.X.data).sum()
-    assert ari(with_defaults(adata), adata.obs["cell_type"]) > 0.4
+    assert ari_after_learning(with_defaults(adata), adata.obs["cell_type"]) > 0.4
 
 
 def test_the_ceiling_does_not_change_the_count():
@@ -65,7 +67,7 @@ def test_the_ceiling_does_not_change_the_count():
 def test_covariates_do_not_split_types(kind):
     adata = small(n_cells=600, n_batches=2, batch_strength=0.6)
     adata.obs["dose"] = adata.obs["batch"].cat.codes * 2
-    assert ari(trained(adata, {kind: "dose"}), adata.obs["cell_type"]) > 0.98
+    assert ari_after_learning(trained(adata, {kind: "dose"}), adata.obs["cell_type"]) > 0.98
 
 
 def test_a_state_covariate_keeps_types_whole_and_becomes_an_axis():
@@ -79,3 +81,8 @@ def test_a_state_covariate_keeps_types_whole_and_becomes_an_axis():
         scores[role] = roc_auc_score(adata.obs["batch"][inside], model.get_state()[inside, 0])
     assert abs(scores["state_covariate_keys"] - 0.5) > 0.45
     assert abs(scores["batch_key"] - 0.5) < 0.2
+
+
+def test_shallow_counts_keep_their_types():
+    adata = datasets.simulate(1500, 1000, 6, depth=(150, 400))
+    assert ari_after_learning(with_defaults(adata), adata.obs["cell_type"]) > 0.8

@@ -21,9 +21,12 @@ from scvi_cplmix._nn.dense_arms import DenseArms
 from scvi_cplmix._nn.layers import arm_layers
 from scvi_cplmix._nn.linear_arms import TypeEncoder
 from scvi_cplmix._nn.mixture import Mixture
+from scvi_cplmix._partition import evidence, partition
+from scvi_cplmix._partition.gaps import softened
+from scvi_cplmix._partition.merging import RULE
+from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._train.schedule import Schedule
 
-N_SLOTS = 256
 BASELINE_EPOCHS = 2
 """The baselines' epochs for each of ours, so that they get about as much time."""
 
@@ -51,42 +54,37 @@ class PaperArms(DenseArms):
 class GuidedArms(PaperArms):
     """The default recipe's type encoder on an embedding, with state and decoder on pixels."""
 
-    def __init__(self, n_arms: int, n_states: int, n_pixels: int, n_embedded: int):
-        super().__init__(n_arms, N_SLOTS, n_states, n_pixels, IMAGE_WIDTHS)
+    def __init__(self, n_arms: int, n_types: int, n_states: int, n_pixels: int, n_embedded: int):
+        super().__init__(n_arms, n_types, n_states, n_pixels, IMAGE_WIDTHS)
         self.encoder, self.state_dropout = (
             arm_layers(n_arms, [n_pixels, *IMAGE_WIDTHS]),
             nn.Identity(),
         )
-        self.type_head = TypeEncoder(n_arms, n_embedded, N_SLOTS)
+        self.type_head = TypeEncoder(n_arms, n_embedded, n_types)
 
     def read(self, type_features: Tensor, state_features: Tensor) -> Reading:
         """q(c|x) from the embedding. The pixels are encoded only if a state is asked for."""
-        return Reading(self.type_head(type_features, self.n_types), state_features)
+        return Reading(self.type_head(type_features), state_features)
 
     def state(self, summary: Tensor, c: Tensor) -> Distribution:
-        """q(s|c,x)."""
-        return super().state(self.encoder(summary), self._in_slots(c))
+        """q(s|c,x). The pixels' error would outweigh all else on q(c|x), and cut digits by style."""
+        return super().state(self.encoder(summary), c.detach())
 
     def decode(self, c: Tensor, s: Tensor) -> Distribution:
         """p(x|c,s)."""
-        return super().decode(self._in_slots(c), s)
+        return super().decode(c.detach(), s)
 
-    def initialise(self, cells: Cells, labels: Tensor) -> None:
-        """Start the type encoder from `labels`."""
-        super().initialise(cells, labels)
-        self.type_head.initialise(cells.type_features, labels)
-
-    def _in_slots(self, c: Tensor) -> Tensor:
-        # The pixels' error would outweigh all else on q(c|x), and cut the digits by style.
-        return nn.functional.pad(c.detach(), (0, self.n_slots - self.n_types))
+    def initialise_types(self, type_features: Tensor, targets: Tensor) -> None:
+        """Start the type encoder from each arm's labels."""
+        self.type_head.initialise(type_features, targets)
 
 
 def default_recipe(images: Images, n_epochs: float, n_arms: int = 2, **changes: float) -> Trained:
     """The default recipe, with a convolutional embedding where cells have principal components."""
     # Digits are centred, so where a stroke lies matters. Sprites move, so it does not.
     embed = convolutional_embedding(images.pixels, grid=4 if images.draw is None else 1)
-    arms = GuidedArms(n_arms, images.n_states, images.pixels.shape[1], N_COMPONENTS)
-    recipe = replace(RECIPES["default"], batch_size=128, **changes)
+    arms = GuidedArms(n_arms, images.n_types, images.n_states, images.pixels.shape[1], N_COMPONENTS)
+    recipe = replace(RECIPES["default"], **changes)
     mixture = Mixture(arms, NeighbourAugmenter(N_COMPONENTS), recipe)
     return _fit(mixture, images, embed, n_epochs)
 
@@ -108,28 +106,28 @@ def paper_recipe(images: Images, n_epochs: float, **changes: float) -> Trained:
 
 def _fit(mixture: Mixture, images: Images, embed: Embed, n_epochs: float) -> Trained:
     def as_cells(pixels: Tensor) -> Cells:
-        return Cells(embed(pixels), pixels, torch.zeros(len(pixels)))
+        return Cells.plain(embed(pixels), pixels)
 
-    recipe = mixture.recipe
+    recipe, cells, targets, neighbours = mixture.recipe, as_cells(images.pixels), None, None
     progress = Progress(steps_planned=math.ceil(n_epochs * len(images.pixels) / recipe.batch_size))
-    schedule = Schedule(
-        mixture,
-        as_cells(images.pixels),
-        progress,
-        n_types=images.n_types,
-        max_types=images.n_types,
-        batch_size=recipe.batch_size,
+    if recipe.guided:
+        neighbours, n_arms = (
+            nearest_neighbours(cells.type_features, evidence.N_CANDIDATES),
+            mixture.arms.n_arms,
+        )
+        # Decoding pixels is slow, so fewer arms may train than gave evidence.
+        unseen = evidence.left_out(cells.n_cells, recipe.n_arms if n_arms > 1 else 1)
+        arms = evidence.gather(
+            [cells.type_features] * len(unseen), unseen, neighbours, None, None, 2 * images.n_types
+        )
+        found = partition.decide(
+            arms, softened(cells.type_features), RULE, images.n_types, images.n_types
+        )
+        targets = torch.from_numpy(found.targets[:n_arms])
+        mixture.initialise(cells, torch.from_numpy(found.types), targets)
+    Schedule(mixture, cells, progress, recipe.batch_size, targets, neighbours).run(
+        recipe.learning_rate
     )
-    optimizer, scheduler = schedule.optimizer(recipe.learning_rate)
-    while progress.steps_left:
-        optimizer.zero_grad()
-        schedule.step()[0].backward()
-        optimizer.step()
-        progress.steps_done += 1
-        scheduler.step()
-        if schedule.revision_is_due:
-            schedule.initialise(schedule.revise())
-            optimizer.state.clear()
 
     def infer(pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         cells = as_cells(pixels)

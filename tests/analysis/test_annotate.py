@@ -11,7 +11,17 @@ from scvi_cplmix import InputError
 from scvi_cplmix._analysis import annotate
 from tests.helpers import small, trained
 
-OBS_KEYS = {"t", "t_probability", "t_agreement", "t_runner_up", "t_novelty"}
+OBS_KEYS = {
+    "t",
+    "t_probability",
+    "t_agreement",
+    "t_runner_up",
+    "t_novelty",
+    "t_coarse",
+    "t_fine",
+    "t_unknown",
+    "t_candidate",
+}
 
 
 def test_it_writes_its_own_keys_and_no_others(adata, model, probabilities):
@@ -20,7 +30,7 @@ def test_it_writes_its_own_keys_and_no_others(adata, model, probabilities):
     assert set(adata.obs) - set(before.obs) == OBS_KEYS
     assert (set(adata.obsm), set(adata.uns)) == (
         {"X_t", "X_t_state"},
-        {"t", "t_colors", "t_runner_up_colors"},
+        {"t", "t_colors", "t_runner_up_colors", "t_coarse_colors", "t_fine_colors"},
     )
     pd.testing.assert_frame_equal(adata.obs[before.obs.columns], before.obs)
     np.testing.assert_allclose(adata.obs["t_probability"], probabilities.max(axis=1), atol=1e-6)

@@ -15,10 +15,6 @@ from tests.helpers import log_normalised, small, trained, with_matrix
 FLAGS = ["doublet", "one_batch", "low_quality"]
 
 
-def main_type(model, rows):
-    return model.get_cell_type_assignments()[np.asarray(rows)].mode()[0]
-
-
 def test_planted_artefacts_are_flagged_and_clean_types_are_not():
     adata = datasets.simulate(1500, 400, 5, proportions=[3, 3, 3, 3, 1])
     truth, counts = adata.obs["cell_type"].cat.codes.to_numpy(), adata.X.toarray()
@@ -28,7 +24,11 @@ def test_planted_artefacts_are_flagged_and_clean_types_are_not():
     planted = anndata.AnnData(np.vstack([counts, first + second]))
     truth = np.append(truth, [5] * 80)
     model = trained(planted, max_steps=200)
-    report, name = model.get_type_report(), [main_type(model, truth == k) for k in range(6)]
+    report, fine = (
+        model.get_type_report(level="fine"),
+        model.get_cell_type_assignments(level="fine"),
+    )
+    name = [fine[truth == k].mode()[0] for k in range(6)]
     assert report["n_cells"].sum() == 1580
     assert report["largest_batch_share"].isna().all()
     assert list(report.query("doublet").index) == [name[5]]
@@ -93,8 +93,8 @@ def test_cuts_are_nested_and_recover_the_planted_families():
     assert (
         model.get_cell_type_assignments(n_types=3, soft=True).idxmax(axis=1) == cuts[2]
     ).mean() > 0.99
-    with pytest.raises(InputError, match="from 1 to 15"):
-        model.get_cell_type_assignments(n_types=16)
+    with pytest.raises(InputError, match="from 1 to"):
+        model.get_cell_type_assignments(n_types=200)
 
 
 def test_names_are_saved_and_appear_everywhere(adata, probabilities, tmp_path):

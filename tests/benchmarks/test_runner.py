@@ -34,12 +34,12 @@ def test_the_command_takes_any_folder_and_resumes(tmp_path):
         )
         assert printed.count("kmeans") == 1
     assert set(read_results(out)["dataset"]) == {"007"}
-    assert summarise(out, None).loc["kmeans", ["ari", "seed_ari", "n_types"]].tolist() == [1, 1, 3]
+    assert summarise(out, None).loc["kmeans", ["ari", "n_types"]].tolist() == [1, 3]
 
 
 @pytest.mark.parametrize("method", ["jointvae", "cascadevae"])
 def test_methods_label_every_cell(adata, method):
-    labels = cells.METHODS[method](cells.Task(adata, None, 0, paper_epochs=2))
+    labels = cells.METHODS[method](cells.Task(adata, None, 0, paper_epochs=2))[0]
     assert labels.shape == (300,)
     assert labels.max() < 3
 
@@ -51,4 +51,4 @@ def test_the_atlas_is_sorted_by_type(tmp_path):
     atlas = anndata.read_h5ad(tmp_path / "atlas.h5ad")
     assert atlas.X.shape == (2000, 2000)
     assert atlas.obs["cell_type"].cat.codes.is_monotonic_increasing
-    assert (atlas.obs["cell_type"] == "type 19").sum() == 2
+    assert (atlas.obs["cell_type"] == "type 19").sum() == 100

@@ -270,7 +270,7 @@ def test_any_data_give_valid_results_or_our_error(
     try:
         model = trained(adata, {"batch_key": "batch"}, max_steps=4, n_types=n_types)
     except InputError:
-        assert (counts.sum(1) > 0).sum() < 20 or (counts.sum(0) > 0).sum() < 5
+        assert len(np.unique(counts[counts.any(1)], axis=0)) < 20 or (counts.sum(0) > 0).sum() < 5
         return
     model.annotate()
     filled = counts.sum(1) > 0
@@ -282,3 +282,69 @@ def test_any_data_give_valid_results_or_our_error(
     rows, columns = rng.permutation(n_cells), rng.permutation(n_genes)
     expected = model.get_cell_type_assignments(soft=True).iloc[rows]
     assert_same_probabilities(model, expected, with_matrix(adata, counts)[rows, columns])
+
+
+def per_10k(counts):
+    return 1e4 * counts / counts.sum(1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: np.log1p(per_10k(x)).round(2),
+        lambda x: np.log1p(per_10k(x)).astype(np.float16),
+        lambda x: np.log1p(per_10k(x)).astype(np.float16).round(2),
+        lambda x: np.log2(1 + per_10k(x)).round(3),
+        np.sqrt,
+        lambda x: np.sqrt(per_10k(x)),
+        lambda x: np.arcsinh(x / 5),
+        lambda x: np.log1p(np.log1p(per_10k(x))),
+        lambda x: np.log1p(x / np.exp(np.log1p(x).mean(1, keepdims=True))),
+    ],
+)
+def test_transformed_counts_are_recovered(adata, model, convert):
+    counts = adata.X.toarray().astype(float)
+    query = with_matrix(adata, convert(counts))
+    recovered = sparse.vstack([c for _, c in untrained(query)._dataset.all_genes(np.arange(300))])
+    assert np.abs(recovered.toarray() - counts).sum() < 0.01 * counts.sum()
+    assert (model.get_cell_type_assignments(query) == model.get_cell_type_assignments()).all()
+
+
+def test_stated_units_settle_what_cannot_be_told(adata):
+    values = rpkm(adata.X.toarray(), np.random.default_rng(0))
+    twice = with_matrix(adata, np.log1p(np.log1p(values)))
+    with pytest.raises(InputError, match=r"logarithm twice.*pass `units`"):
+        CplMixVI.setup_anndata(twice)
+    model = trained(twice, {"units": "log1p_twice"}, 1)
+    for query in (
+        twice.copy(),
+        with_matrix(adata, tpm(adata.X.toarray(), np.random.default_rng(0))),
+    ):
+        assert ari(model, adata.obs["cell_type"], query) == 1
+
+
+def test_a_query_is_read_from_the_matrix_that_will_do(adata, model, probabilities):
+    adata.raw = adata.copy()
+    adata.X = sc.pp.scale(adata.X.toarray())
+    assert_same_probabilities(model, probabilities, adata)
+
+
+def test_a_series_of_cells_is_matched_by_its_index(adata, model):
+    wanted = adata.obs["cell_type"] == "type 1"
+    for mask in (
+        wanted[::-1],
+        wanted.astype(str).sort_values(),
+        wanted.reset_index(drop=True)[::-1],
+    ):
+        assert list(model.get_cell_type_assignments(indices=mask).index) == list(
+            wanted.index[wanted]
+        )
+    with pytest.raises(InputError, match="lacks 10 cells"):
+        model.get_state(indices=wanted[10:])
+
+
+def test_copies_of_cells_count_once(adata, probabilities):
+    rows = np.r_[:300, np.random.default_rng(0).integers(300, size=900)]
+    model = trained(anndata.AnnData(adata.X[rows], var=adata.var))
+    found = model.get_cell_type_assignments(adata, soft=True)
+    np.testing.assert_allclose(np.sort(found), np.sort(probabilities), atol=1e-4)

@@ -4,13 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import scanpy as sc
+from scipy import sparse
 
-from scvi_cplmix import CplMixVI, InputError
-from tests.helpers import log_normalised, small, train, trained, untrained, with_matrix
-
-
-def refused(message):
-    return pytest.raises(InputError, match=message)
+from scvi_cplmix import CplMixVI
+from tests.helpers import log_normalised, refused, small, train, trained, untrained, with_matrix
 
 
 def test_scaled_values_point_to_the_counts(adata):
@@ -72,7 +69,7 @@ def test_a_query_in_units_that_cannot_be_converted(adata, model):
         (pd.array([1, None] * 150, "Int64"), "categorical_covariate_keys", "missing values"),
         ([0.5, np.nan] * 150, "continuous_covariate_keys", "missing values"),
         ([0.5, np.inf] * 150, "continuous_covariate_keys", "infinite"),
-        ([0.5, 1.5] * 150, "batch_key", "holds floats.*continuous_covariate_keys"),
+        ([0.5, 1.5] * 150, "batch_key", "holds floats.*continuous covariate"),
         (["low", "high"] * 150, "continuous_covariate_keys", "holds text such as 'low'"),
     ],
 )
@@ -153,5 +150,57 @@ def test_a_matrix_that_changed_since_setup(adata, change):
 
 @pytest.mark.parametrize("indices", [[300], [0.5], ["cell1"], [True, False], [[1]]])
 def test_bad_indices(model, indices):
-    with refused("`indices` must be positions below 300"):
+    with refused("chosen by positions below 300"):
         model.get_cell_type_assignments(indices=indices)
+
+
+def rename_genes(adata):
+    adata.var_names = adata.var_names[::-1]
+
+
+def swap_batches(adata):
+    adata.obs["batch"] = adata.obs["batch"].to_numpy()[::-1]
+
+
+def cut_links(adata):
+    adata.obsp["links"] = sparse.eye(300, k=2, format="csr")
+
+
+@pytest.mark.parametrize(
+    ("change", "what"),
+    [(rename_genes, "var_names"), (swap_batches, r"obs\['batch'\]"), (cut_links, "obsp")],
+)
+def test_other_changes_since_setup(change, what):
+    adata = small(n_batches=2)
+    adata.obs["batch"], adata.obsp["links"] = (
+        adata.obs["batch"].astype(str),
+        sparse.eye(300, k=1, format="csr"),
+    )
+    model = untrained(adata, {"batch_key": "batch", "graph_key": "links"})
+    adata.strings_to_categoricals()
+    model._data(None)
+    change(adata)
+    with refused(f"{what}.* has changed since"):
+        train(model)
+
+
+@pytest.mark.parametrize(
+    ("convert", "cause"),
+    [
+        (lambda x: np.log1p(x) - np.log1p(x).mean(1, keepdims=True), "CLR"),
+        (lambda x: np.log1p(x / np.exp(np.log1p(x).mean(0))), "CLR across cells"),
+        (
+            lambda x: sc.pp.scale(np.log1p(1e4 * x / x.sum(1, keepdims=True)), zero_center=False),
+            "unit variance",
+        ),
+    ],
+)
+def test_values_that_cannot_be_undone_are_named_with_no_advice_that_cannot_be_taken(
+    adata, model, convert, cause
+):
+    changed = with_matrix(adata, convert(adata.X.toarray()))
+    with refused(cause):
+        CplMixVI.setup_anndata(changed)
+    with refused(cause) as caught:
+        model.annotate(changed)
+    assert "`" not in str(caught.value)

@@ -71,7 +71,7 @@ def test_type_terms_add_up_to_the_exact_divergence_on_a_tree():
 def test_sampled_edges_estimate_the_weighted_sum_without_bias():
     torch.manual_seed(0)
     weights, values = forest_weights(random_graph(30, 0.15, 1)), torch.rand(30, 1)
-    links = graph_prior.Links(Cells(values, values, values[:, 0]), weights)
+    links = graph_prior.Links(Cells.plain(values), weights)
     a, b = links.sample(200_000)
     estimate = links.weight_per_cell * (a.state_features * b.state_features).mean()
     exact = values[:, 0].numpy() @ weights @ values[:, 0].numpy() / 30

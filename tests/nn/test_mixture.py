@@ -13,13 +13,15 @@ from torch.distributions import Categorical, Normal, kl_divergence
 
 from scvi_cplmix._config import RECIPES
 from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._nn import arms as bound
-from scvi_cplmix._nn.augmenter import IdentityAugmenter, NeighbourAugmenter
+from scvi_cplmix._nn.augmenter import IdentityAugmenter
 from scvi_cplmix._nn.coupling import perturbed_aitchison
 from scvi_cplmix._nn.dense_arms import DenseArms, squared_error
 from scvi_cplmix._nn.layers import ArmBatchNorm, ArmLinear
 from scvi_cplmix._nn.linear_arms import LinearArms
 from scvi_cplmix._nn.mixture import Mixture
+from scvi_cplmix._train.schedule import Schedule
 
 
 @pytest.fixture(autouse=True)
@@ -27,15 +29,10 @@ def _seed():
     torch.manual_seed(0)
 
 
-def as_cells(x):
-    return Cells(x, x, torch.zeros(len(x)))
-
-
 def test_each_arm_has_its_own_linear_map():
     layer, x = ArmLinear(3, 4, 5), torch.randn(3, 7, 4)
     expected = [x[arm] @ layer.weight[arm] + layer.bias[arm] for arm in range(3)]
     torch.testing.assert_close(layer(x), torch.stack(expected))
-    torch.testing.assert_close(layer(x, 2), torch.stack(expected)[..., :2])
 
 
 def test_batch_norm_matches_torch():
@@ -65,7 +62,7 @@ def test_the_papers_loss_is_equation_45(n_arms):
     with torch.no_grad():
         arms.type_head.weight *= 30
         torch.manual_seed(1)
-        loss = mixture(as_cells(copies[0]), copies).loss
+        loss = mixture(Cells.plain(copies[0]), copies).loss
         torch.manual_seed(1)
         log_q, summary = arms.read(copies, copies)
         c = torch.nn.functional.gumbel_softmax(log_q, 1.0)
@@ -83,35 +80,44 @@ def test_the_papers_loss_is_equation_45(n_arms):
     assert float(loss) == pytest.approx(float(expected) + constants, rel=1e-4)
 
 
-def test_a_seated_arm_is_probabilistic_pca_and_its_bound_is_tight():
+def test_an_initialised_arm_is_probabilistic_pca_and_its_bound_is_tight():
     x = torch.randn(4000, 2) @ torch.randn(2, 8) + 0.5 * torch.randn(4000, 8) + 1
-    mixture = Mixture(LinearArms(1, 3, 2, 8), IdentityAugmenter(8), RECIPES["default"])
-    mixture.initialise(as_cells(x), torch.zeros(len(x), dtype=torch.long))
+    mixture = Mixture(LinearArms(1, 1, 2, 8, 8), IdentityAugmenter(8), RECIPES["default"])
+    labels = torch.zeros(len(x), dtype=torch.long)
+    mixture.initialise(Cells.plain(x), labels, labels[None])
     exact = -PCA(2).fit(x.numpy()).score(x.numpy())
-    assert float(mixture.evidence_loss(as_cells(x))) == pytest.approx(exact, abs=0.1)
+    assert float(mixture.evidence_loss(Cells.plain(x))) == pytest.approx(exact, abs=0.1)
 
 
-def test_unused_slots_take_no_probability_and_come_back_from_a_state_dict():
-    x = torch.randn(60, 5) + 6 * torch.eye(5)[torch.arange(60) % 2]
-    arms, fresh = LinearArms(2, 9, 2, 5), LinearArms(2, 9, 2, 5)
-    arms.initialise(as_cells(x), torch.arange(60) % 2)
-    fresh.load_state_dict(arms.state_dict())
-    log_types = fresh.read(x, x).log_types
-    assert log_types.shape == (2, 60, 2)
-    np.testing.assert_array_equal(log_types.argmax(-1)[0], np.arange(60) % 2)
+def test_training_from_a_random_start_reaches_probabilistic_pca():
+    x = torch.randn(2000, 1) @ torch.randn(1, 6) + 0.5 * torch.randn(2000, 6)
+    recipe = replace(RECIPES["default"], guided=False, augmenter="identity")
+    mixture = Mixture(LinearArms(1, 1, 1, 6, 6), IdentityAugmenter(6), recipe)
+    progress = Progress(steps_planned=400)
+    Schedule(mixture, Cells.plain(x), progress, 256).run(0.02)
+    exact = -PCA(1).fit(x.numpy()).score(x.numpy())
+    assert float(mixture.evidence_loss(Cells.plain(x))) == pytest.approx(exact, abs=0.1)
 
 
-@pytest.mark.parametrize("n_arms", [1, 2, 3])
-def test_pooled_votes_give_the_exact_chance_of_each_type(n_arms):
-    side = 2 * torch.eye(5)[0] + 0.3 * torch.randn(2000, 5)
-    mixture = Mixture(LinearArms(n_arms, 2, 1, 5), NeighbourAugmenter(5), RECIPES["default"])
-    mixture.initialise(as_cells(torch.cat([side, -side])), torch.arange(4000) // 2000)
-    alike = 0.3 * torch.eye(5)[[0] * 4000]
-    copies = mixture.augmenter.relatives(alike[0])
-    chance = Normal(copies.loc[0], copies.scale[0]).cdf(torch.tensor(0.0)).item()
-    pooled = mixture.pooled_votes(as_cells(alike))
-    assert float(pooled.float().mean()) == pytest.approx(chance, abs=0.01)
-    assert mixture.votes(as_cells(alike)).unique(dim=0).shape[0] == 1
+def test_each_arm_starts_from_its_own_labels():
+    labels = torch.arange(60) % 2
+    x, arms = torch.randn(60, 5) + 6 * torch.eye(5)[labels], LinearArms(2, 2, 2, 5, 5)
+    targets = torch.stack([labels, 1 - labels])
+    arms.initialise_types(x, targets.where(torch.arange(60) < 40, -1))
+    np.testing.assert_array_equal(arms.read(x, x).log_types.argmax(-1), targets)
+
+
+def test_coupling_trains_arms_that_start_apart_towards_one_labelling():
+    x = torch.randn(600, 5) + 3 * torch.eye(5)[torch.arange(600) % 2]
+    borders = torch.stack([x[:, 0] - x[:, 1] + shift > 0 for shift in (-2.5, 2.5)]).long()
+    agreement = {}
+    for weight in (0, 100):
+        recipe = replace(RECIPES["default"], augmenter="identity", coupling_weight=weight)
+        mixture = Mixture(LinearArms(2, 2, 1, 5, 5), IdentityAugmenter(5), recipe)
+        mixture.initialise(Cells.plain(x), borders[0], borders)
+        Schedule(mixture, Cells.plain(x), Progress(steps_planned=150), 128, borders).run(3e-3)
+        agreement[weight] = torch.eq(*mixture.arms.read(x, x).log_types.argmax(-1)).float().mean()
+    assert agreement[100] > 0.9 > 0.75 > agreement[0]
 
 
 def test_the_network_loads_neither_scvi_nor_anndata():

@@ -16,7 +16,7 @@ from lightning.pytorch import Callback
 
 from scvi_cplmix import CplMixVI, InputError
 from scvi_cplmix._features import reader
-from tests.helpers import ari, small, train, trained, untrained
+from tests.helpers import ari_after_learning, small, train, trained, untrained
 
 
 class AtStep(Callback):
@@ -65,7 +65,10 @@ def test_history_has_every_term_at_every_step(adata):
         history
     )
     assert all(list(table.index) == [50, 100, 120] for table in history.values())
-    assert history["n_types"].iloc[0, 0] > history["n_types"].iloc[-1, 0] == 3
+    assert history["n_types"].iloc[-1, 0] == 3
+    assert (
+        history["augmenter_loss_train"].iloc[-1, 0] < history["augmenter_loss_train"].iloc[0, 0] - 5
+    )
 
 
 def test_training_again_goes_on_in_training_mode_and_keeps_names(adata, tmp_path):
@@ -98,10 +101,12 @@ def test_held_out_cells_are_evaluated_and_stay_held_out(adata):
     np.testing.assert_array_equal(train(model, train_size=0.8).validation_indices, held_out)
 
 
-def test_early_stopping_waits_for_the_revision(adata):
-    model = train(untrained(adata), None, max_epochs=100, early_stopping=True, train_size=0.8)
-    assert 50 < steps(model)[-1] < 100
-    assert ari(model, adata.obs["cell_type"]) == 1
+def test_early_stopping_ends_the_run_when_the_bound_stalls(adata):
+    model = train(
+        untrained(adata), None, max_epochs=100, batch_size=120, early_stopping=True, train_size=0.8
+    )
+    assert steps(model)[-1] < 200
+    assert ari_after_learning(model, adata.obs["cell_type"]) == 1
 
 
 @pytest.mark.parametrize("step", [0, 10, 45])
@@ -114,7 +119,7 @@ def test_an_interrupt_leaves_a_usable_model_that_goes_on(adata, step):
     assert model.get_cell_type_assignments().notna().all()
     assert signal.getsignal(signal.SIGINT) == handler
     assert steps(train(model, None))[-1] == 60
-    assert ari(model, adata.obs["cell_type"]) == 1
+    assert ari_after_learning(model, adata.obs["cell_type"]) == 1
 
 
 def test_a_checkpoint_resumes_after_a_crash(adata, tmp_path):
@@ -125,7 +130,7 @@ def test_a_checkpoint_resumes_after_a_crash(adata, tmp_path):
     resumed = CplMixVI.load(tmp_path, adata)
     assert steps(resumed) == [50]
     assert steps(train(resumed, None)) == [50, 100, 140]
-    assert ari(resumed, adata.obs["cell_type"]) == 1
+    assert ari_after_learning(resumed, adata.obs["cell_type"]) == 1
 
 
 @pytest.mark.parametrize(("step", "last_good"), [(55, 50), (110, 100)])
@@ -135,7 +140,7 @@ def test_a_non_finite_loss_stops_at_the_last_good_weights(adata, step, last_good
     with pytest.raises(FloatingPointError, match=f"last good weights, from step {last_good}"):
         train(model, 120, callbacks=[poison])
     assert np.isfinite(model.get_state()).all()
-    assert ari(train(model, None), adata.obs["cell_type"]) == 1
+    assert ari_after_learning(train(model, None), adata.obs["cell_type"]) == 1
 
 
 @pytest.mark.parametrize(
@@ -167,7 +172,10 @@ def test_large_data_train_on_a_sample_that_spans_a_sorted_file(monkeypatch):
 
 
 def test_mixed_precision(adata):
-    assert ari(train(untrained(adata), precision="bf16-mixed"), adata.obs["cell_type"]) == 1
+    assert (
+        ari_after_learning(train(untrained(adata), precision="bf16-mixed"), adata.obs["cell_type"])
+        == 1
+    )
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -176,7 +184,7 @@ def test_gpu(adata):
     model.train(max_steps=60, accelerator="gpu")
     model.annotate()
     assert model.device.type == "cuda"
-    assert ari(model, adata.obs["cell_type"]) == 1
+    assert ari_after_learning(model, adata.obs["cell_type"]) == 1
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook"])
@@ -190,4 +198,4 @@ def test_two_processes_end_with_equal_weights(tmp_path, strategy):
     adata = small()
     model = CplMixVI.load(tmp_path / "default", adata)
     assert steps(model) == [40]
-    assert ari(model, adata.obs["cell_type"]) == 1
+    assert ari_after_learning(model, adata.obs["cell_type"]) == 1

@@ -44,6 +44,6 @@ def embedding(fitted: Fitted, cells: Cells, leaves: Tensor) -> Tensor:
     """Halfway between the cells' features and their reconstruction."""
     rna = fitted.network.rna
     corrected = cells._replace(state_features=rna.projected(cells.type_features))
-    halfway, width = cells.type_features.clone(), corrected.state_features.shape[1]
-    halfway[:, :width].lerp_(decoded(fitted, corrected, leaves) * rna.scale[:width], 0.5)
+    halfway, width = cells.type_features / rna.scale, corrected.state_features.shape[1]
+    halfway[:, :width].lerp_(decoded(fitted, corrected, leaves), 0.5)
     return torch.nn.functional.normalize(halfway, dim=1)

@@ -13,6 +13,7 @@ from scvi_cplmix._partition.gaps import GAP_BELOW, bridge_densities, softened
 from scvi_cplmix._partition.labels import cross_table
 
 N_PARTING_GENES = 5
+MIN_SAMPLED = 100
 
 
 def type_report(fitted: Fitted, reader: CellReader, level_name: str) -> pd.DataFrame:
@@ -25,7 +26,7 @@ def type_report(fitted: Fitted, reader: CellReader, level_name: str) -> pd.DataF
     )
     sums = Sums.of(reader.dataset, groups, len(names))
     genes, batches = reader.dataset.genes, reader.layout.batches
-    rows, sample = reader.collect(reader.training_rows())
+    rows, sample = reader.collect(_sample_with_all_types(reader, groups))
     totals = np.concatenate([c.sum(1) for _, c in reader.dataset.all_genes(rows)])
     votes = copies.votes(fitted, sample, level, pooled=True)
     measured = pd.DataFrame({"depth": totals, "agreement": copies.agreement(votes)})
@@ -67,7 +68,8 @@ def type_report(fitted: Fitted, reader: CellReader, level_name: str) -> pd.DataF
 def consensus(fitted: Fitted, reader: CellReader) -> pd.DataFrame:
     """How one arm's types fall among another's."""
     level = fitted.types.default
-    votes = copies.votes(fitted, reader.collect(reader.training_rows())[1], level, pooled=True)
+    rows = _sample_with_all_types(reader, labels.types_of(fitted, reader, level))
+    votes = copies.votes(fitted, reader.collect(rows)[1], level, pooled=True)
     size = len(level.names) + 1
     table = cross_table(votes.numpy() + 1, votes.roll(1, -1).numpy() + 1, (size, size))[1:, 1:]
     return pd.DataFrame(table / table.sum(1, keepdims=True).clip(1), level.names, level.names)
@@ -81,6 +83,11 @@ def merge_scores(fitted: Fitted) -> pd.DataFrame:
     if settings.n_types is not None:
         merged = n_left >= settings.n_types
     return pd.DataFrame({"score": scores, "merged": merged}, n_left)
+
+
+def _sample_with_all_types(reader: CellReader, groups: np.ndarray) -> np.ndarray:
+    types = pd.Series(groups)[reader.dataset.distinct_rows]
+    return np.union1d(reader.training_rows(), types.groupby(types).head(MIN_SAMPLED).index)
 
 
 def _bridges(cells: Cells, groups: np.ndarray, nearest: np.ndarray) -> np.ndarray:

@@ -6,7 +6,6 @@ cluster's mean expression is compared with that of the types that its cells were
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from scipy.cluster import hierarchy
 from torch import Tensor
@@ -29,7 +28,7 @@ N_MARKERS = 10
 VARIANCE_FLOOR = 0.1
 UNKNOWN_ABOVE = 1.85
 USUAL_DEPARTURE = 0.4, 2.0
-"""The bar rises with the root of what clusters of this data usually show, within these bounds."""
+"""The bar rises with the root of what the populations of these data usually show, within these bounds."""
 SAME_CANDIDATE = 4.0
 NOVEL_ALONE = 2.0
 """A cell whose own novelty is this high is unknown, whatever its cluster is."""
@@ -76,18 +75,33 @@ def find(fitted: Fitted, reader: CellReader) -> Candidates:
     clusters = torch.from_numpy(drop_small(communities(features, RESOLUTION), features.numpy()))
     n_clusters = int(clusters.max()) + 1
     weight, bias = linear_discriminant(_features(cells, local), clusters, n_clusters, 0.3)
+    populations = _grouped(expression, clusters)
     departure = _departures(
-        fitted.types, fitted.leaves(cells), clusters, expression, reader.missing
+        fitted.types, fitted.leaves(cells), clusters, populations, expression, reader.missing
     )
-    is_new = departure > UNKNOWN_ABOVE * departure.quantile(0.4).clamp(*USUAL_DEPARTURE).sqrt()
-    of_cluster = torch.full((n_clusters,), NO_TYPE)
-    if is_new.any():
-        of_cluster[is_new] = _grouped(expression[is_new[clusters]], clusters[is_new[clusters]])
+    of_population = group_means(departure, populations, int(populations.max()) + 1)
+    departure = departure.maximum(of_population[populations])
+    usual = _typical(departure[:, None], populations).clamp(*USUAL_DEPARTURE)
+    is_new, of_cluster = (
+        departure > UNKNOWN_ABOVE * usual.sqrt(),
+        torch.full((n_clusters,), NO_TYPE),
+    )
+    groups = populations[is_new].unique(return_inverse=True)[1]
+    of_cluster[is_new] = (
+        groups.bincount(clusters.bincount()[is_new])
+        .argsort(descending=True, stable=True)
+        .argsort()[groups]
+    )
     return Candidates(axes, weight, bias, of_cluster)
 
 
 def _departures(
-    types: Catalogue, leaves: Tensor, clusters: Tensor, expression: Tensor, missing: Tensor | None
+    types: Catalogue,
+    leaves: Tensor,
+    clusters: Tensor,
+    populations: Tensor,
+    expression: Tensor,
+    missing: Tensor | None,
 ) -> Tensor:
     """How far each cluster is from its cells' leaves: in its best markers, and over all genes.
 
@@ -104,8 +118,8 @@ def _departures(
     variance = (group_means(residuals.square_(), clusters, n_clusters) - own.square()).clamp_min(0)
     n_known = group_means(summaries.sizes[leaves, None].float(), clusters, n_clusters).clamp_min(1)
     noise = variance * (1 / (sizes - 1).clamp_min(1) + 1 / n_known)
-    # What most clusters have in common is an effect of the batch.
-    views = torch.stack([own, own - own.median(0).values])
+    # What most populations have in common is an effect of the batch.
+    views = torch.stack([own, own - _typical(own, populations)])
     markers = _marker_strength(views.square().amin(0) - 3 * noise, variance)
     if len(types.names) == 1:
         return markers / SAME_CANDIDATE
@@ -124,6 +138,14 @@ def _departures(
     return (markers.clamp_min(0) * overall.clamp_min(0)).sqrt()
 
 
+def _typical(of_clusters: Tensor, populations: Tensor) -> Tensor:
+    """The median row of the populations. With too few of them to tell, it is 0."""
+    n_populations = int(populations.max()) + 1
+    return group_means(of_clusters, populations, n_populations).median(0).values * (
+        n_populations > 2
+    )
+
+
 def _marker_strength(squares: Tensor, variance: Tensor) -> Tensor:
     """The mean squared effect size of the genes that differ most."""
     return (
@@ -134,8 +156,7 @@ def _marker_strength(squares: Tensor, variance: Tensor) -> Tensor:
 
 
 def _grouped(expression: Tensor, clusters: Tensor) -> Tensor:
-    """Join the clusters that no markers part, and number the groups by size."""
-    clusters = clusters.unique(return_inverse=True)[1]
+    """The population of each cluster. Clusters that no markers part are one."""
     sizes, n_clusters = clusters.bincount(), int(clusters.max()) + 1
     if n_clusters == 1:
         return torch.zeros(1, dtype=torch.long)
@@ -149,7 +170,4 @@ def _grouped(expression: Tensor, clusters: Tensor) -> Tensor:
         for k in range(n_clusters)
     ]
     merges = linkage(torch.stack(apart).clamp_min(0).double().numpy())
-    groups = torch.from_numpy(
-        hierarchy.fcluster(merges, SAME_CANDIDATE, "distance").astype(np.int64) - 1
-    )
-    return groups.bincount(sizes).argsort(descending=True, stable=True).argsort()[groups]
+    return torch.from_numpy(hierarchy.fcluster(merges, SAME_CANDIDATE, "distance") - 1).long()

@@ -97,12 +97,10 @@ class Dataset:
     def all_genes(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, sparse.csr_array]]:
         """Chunks of the sorted `rows`, with their counts of every gene."""
         found = self.layout.survey
-        for run, chunk in read_chunks(found.location.matrix(self.adata), found.gene_columns, rows):
-            if not np.array_equal(fingerprints(chunk), found.fingerprints[run]):
+        for part, chunk in read_chunks(found.location.matrix(self.adata), found.gene_columns, rows):
+            if not np.array_equal(fingerprints(chunk), found.fingerprints[part]):
                 raise self._changed_matrix()
-            counts = found.units.to_counts(chunk, run)
-            wanted = rows[slice(*np.searchsorted(rows, [run.start, run.stop]))]
-            yield wanted, counts if len(wanted) == counts.shape[0] else counts[wanted - run.start]
+            yield part, found.units.to_counts(chunk, part)
 
     def model_genes(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, sparse.csr_array]]:
         """The same, with the model's genes. Those that the data lack are zero."""

@@ -12,6 +12,7 @@ from scipy import sparse
 from scvi_cplmix._messages import InputError
 
 VALUES_PER_CHUNK = 2**23
+CELLS_PER_CHUNK = 2048
 
 
 class Location(NamedTuple):
@@ -59,22 +60,42 @@ def locate(adata: AnnData, layer: str | None, use_raw: bool) -> Location:
 
 
 def read_chunks(
-    matrix: Any, columns: np.ndarray, wanted_rows: np.ndarray | None = None
-) -> Iterator[tuple[slice, sparse.csr_array]]:
-    """The sorted `columns` as float32 CSR with no stored zeros, in runs that hold wanted rows."""
+    matrix: Any, columns: np.ndarray, rows: np.ndarray | None = None
+) -> Iterator[tuple[np.ndarray, sparse.csr_array]]:
+    """The sorted `rows` and `columns`, in chunks of float32 CSR with no stored zeros."""
     if isinstance(matrix, CSCDataset):
-        matrix = matrix.to_memory()  # each run of rows would read the whole file
+        matrix = matrix.to_memory()  # each chunk of rows would read the whole file
     if sparse.issparse(matrix):
         matrix = matrix.tocsr()
     if np.dtype(matrix.dtype).kind not in "biuf":
         raise InputError(f"The matrix holds {matrix.dtype} values. Pass one of numbers.")
     n_cells, n_genes = matrix.shape
-    step = max(VALUES_PER_CHUNK // max(n_genes, 1), 1)
-    starts = np.arange(0, n_cells, step) if wanted_rows is None else wanted_rows // step * step
-    for start in np.unique(starts).tolist():
-        rows = slice(start, min(start + step, n_cells))
-        chunk = _canonical(matrix[rows])
-        yield rows, chunk if len(columns) == n_genes else chunk[:, columns]
+    rows, step = (
+        np.arange(n_cells) if rows is None else rows,
+        min(max(VALUES_PER_CHUNK // max(n_genes, 1), 1), CELLS_PER_CHUNK),
+    )
+    in_memory = isinstance(matrix, np.ndarray) or sparse.issparse(matrix)
+    # A file is read in runs of rows, and gives the wanted ones of each.
+    runs = (np.arange(len(rows)) if in_memory else rows) // step
+    for part in np.split(rows, np.flatnonzero(np.diff(runs)) + 1) if len(rows) else []:
+        run = slice(int(part[0]), int(part[-1]) + 1)
+        if run.stop - run.start == len(part):
+            chunk = _canonical(_rows_of(matrix, run))
+        else:
+            chunk = _canonical(matrix[part] if in_memory else matrix[run][part - run.start])
+        yield part, chunk if len(columns) == n_genes else chunk[:, columns]
+
+
+def _rows_of(matrix: Any, run: slice) -> Any:
+    if not sparse.issparse(matrix):
+        return matrix[run]
+    # Several times as fast as scipy's slice, which checks the column of each value.
+    starts = matrix.indptr[run.start : run.stop + 1]
+    stored = slice(starts[0], starts[-1])
+    return sparse.csr_array(
+        (matrix.data[stored], matrix.indices[stored], starts - starts[0]),
+        shape=(len(starts) - 1, matrix.shape[1]),
+    )
 
 
 def _canonical(chunk: Any) -> sparse.csr_array:
@@ -84,7 +105,7 @@ def _canonical(chunk: Any) -> sparse.csr_array:
         return sparse.csr_array(np.asarray(chunk, np.float32))
     chunk = sparse.csr_array(chunk, dtype=np.float32)
     if not (chunk.has_canonical_format and chunk.data.all()):
-        chunk = chunk.copy()  # a lazy chunk can share its memory with the user's matrix
+        chunk = chunk.copy()  # a chunk can share its memory with the user's matrix
         chunk.sum_duplicates()
         chunk.eliminate_zeros()
     return chunk

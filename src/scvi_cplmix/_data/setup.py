@@ -99,7 +99,12 @@ def _chosen_genes(dataset: Dataset, mask_var: object) -> np.ndarray:
             f"{len(dataset.distinct_rows)} of these are copies."
         )
     mask = gene_choice.user_mask(dataset.adata, mask_var, dataset.genes)
-    if mask is None:
+    if (
+        mask is None
+        and (is_detected := dataset.layout.survey.n_detected > 0).sum() <= gene_choice.N_CHOSEN
+    ):
+        mask = is_detected
+    elif mask is None:
         sample = dataset.sample_rows(CELLS_FOR_GENE_CHOICE)
         mask = gene_choice.most_variable(sparse.vstack([c for _, c in dataset.all_genes(sample)]))
     gene_choice.check_chosen(dataset.genes, mask)

@@ -63,7 +63,7 @@ def survey(
     for rows, chunk in read_chunks(location.matrix(adata), columns):
         bad = np.flatnonzero(~np.isfinite(chunk.data))
         if len(bad) or bad_rows:
-            bad_rows.append(rows.start + np.searchsorted(chunk.indptr, bad, "right") - 1)
+            bad_rows.append(rows[0] + np.searchsorted(chunk.indptr, bad, "right") - 1)
             bad_columns.append(chunk.indices[bad])
         elif chunk.data.min(initial=0) < 0:
             raise WrongMatrixError(

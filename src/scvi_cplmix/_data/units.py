@@ -81,7 +81,7 @@ class Units(NamedTuple):
     is_certain: bool = True
     """Whether a lattice or a constant total proves the scale."""
 
-    def to_counts(self, chunk: sparse.csr_array, rows: slice) -> sparse.csr_array:
+    def to_counts(self, chunk: sparse.csr_array, rows: np.ndarray) -> sparse.csr_array:
         """Convert the cells in `rows`, in place."""
         if self.scale != "linear" or (self.step[rows] != 1).any():
             lengths = np.diff(chunk.indptr)

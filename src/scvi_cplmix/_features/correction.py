@@ -14,12 +14,12 @@ from scvi_cplmix._features import shifts
 
 N_REGIONS = 24
 CELLS_PER_REGION = 40
-FIRST_SHARPNESS, SHARPNESS = 5.0, 20.0
+FIRST_SHARPNESS, SHARPNESS = 10.0, 20.0
 REACH = 2.5
 """How much further than its shared shift a batch may move in one region."""
 PRIOR_CELLS = 1.0
 RIDGE = 0.03
-N_ROUNDS = 10
+N_ROUNDS = 6
 N_SETTLING_ROUNDS = 4
 
 
@@ -212,18 +212,31 @@ class Correction(nn.Module):
         return membership
 
     def _regress(self, features: Tensor, values: np.ndarray, membership: Tensor) -> None:
-        """Ridge regression within each region, around the regression pooled over regions."""
+        """Fit the continuous covariates within each region, and keep the slope that recurs.
+
+        A share of ribosomal counts also tells subtypes apart, but in each lineage by other genes.
+        Only a covariate that is meant for the state gets a slope of its own in each region.
+        """
         z, weights, eye = (
             torch.from_numpy(values),
             membership.T[..., None],
             torch.eye(values.shape[1]),
         )
-        sizes = weights.sum(1, keepdim=True)
-        usual, columns = weights.mT @ z / (sizes + 1e-9), self.continuous
+        sizes, columns = weights.sum(1, keepdim=True), self.continuous
+        usual = weights.mT @ z / (sizes + 1e-9)
         centred, self.baselines[columns] = z - usual, usual[:, 0].T
         grams, moments = (weights * centred).mT @ centred, (weights * centred).mT @ features
-        shared = torch.linalg.solve(grams.sum(0) + eye, moments.sum(0))
+        slopes, directions = (
+            torch.linalg.solve(grams + eye, moments),
+            normalize(self.centres, dim=1),
+        )
+        crowding = (SHARPNESS / 4 * (directions @ directions.T - 1)).exp().sum(1)
+        votes = (grams / (grams + shifts.CELLS_FOR_A_VOTE)).diagonal(0, 1, 2).T / crowding
+        shared = torch.from_numpy(
+            shifts.spatial_median(slopes.transpose(0, 1).numpy(), votes.numpy())
+        )
         own = torch.linalg.solve(grams + (RIDGE * sizes + 1) * eye, moments - grams @ shared)
+        own *= torch.from_numpy(self.kept[columns, None])
         self.shared_effects[columns], self.effects[columns] = shared, (shared + own).transpose(0, 1)
 
     def _effect(self, design: sparse.csc_array, membership: Tensor) -> Tensor:

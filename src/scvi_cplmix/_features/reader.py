@@ -13,7 +13,7 @@ from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.modality import Modality
 from scvi_cplmix._features.smoothing import neighbourhood_features
 
-MAX_SAMPLE_CELLS = 50_000
+MAX_SAMPLE_CELLS = 25_000
 MAX_SAMPLE_VALUES = 10**8
 
 Chunk = tuple[np.ndarray, Cells]
@@ -33,7 +33,7 @@ class CellReader:
         self.has_reported_empty_cells = False
 
     def training_rows(self) -> np.ndarray:
-        """The cells to learn from: all of them, or a uniform sample of a large dataset."""
+        """All distinct cells, or a uniform sample of as many as training takes."""
         affordable = MAX_SAMPLE_VALUES // len(self.layout.columns)
         return self.dataset.sample_rows(min(MAX_SAMPLE_CELLS, affordable))
 

@@ -17,7 +17,7 @@ class Progress:
     data_digest: str = ""
     """Tells the cells that training started on from any others. It is empty until then."""
     merge_scores: list[float] = field(default_factory=list)
-    """The score of each merge, from the leaves down to one type. Above 0 it is made by default."""
+    """The score of each merge, from the clusters down to one type. Above 0 it is made by default."""
     n_types_wanted: int = 0
     """The number of types that the data asked for, before any ceiling."""
     history: list[dict[str, float]] = field(default_factory=list)

@@ -21,8 +21,15 @@ def agreement(log_a: Tensor, log_b: Tensor) -> Tensor:
 
     With no bonus it pays to put all cells in one type; with a bonus of 1, to make types equal.
     """
-    share, _ = minibatch_moments((log_a.exp() + log_b.exp()) / 2)
-    return -(log_a + log_b - RARITY_BONUS * (share + MIN_SHARE).log()).logsumexp(-1)
+    share, _ = minibatch_moments((_exp(log_a) + _exp(log_b)) / 2)
+    both = log_a + log_b - RARITY_BONUS * (share + MIN_SHARE).log()
+    largest = both.detach().amax(-1, keepdim=True)
+    return -(_exp(both - largest).sum(-1).log() + largest[..., 0])
+
+
+def _exp(values: Tensor) -> Tensor:
+    # Results that are too small for a normal float take a CPU many times as long.
+    return values.clamp_min(-30).exp()
 
 
 def aitchison(log_a: Tensor, log_b: Tensor) -> Tensor:

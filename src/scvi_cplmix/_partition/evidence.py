@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy import sparse
+from scipy.spatial.distance import cdist
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from scvi_cplmix._features.cells import group_means
 from scvi_cplmix._partition import gaps
 from scvi_cplmix._partition.labels import cross_table, drop_small, one_hot
 from scvi_cplmix._partition.neighbours import leiden, n_neighbours_for, shared_neighbour_graph
@@ -17,6 +19,11 @@ N_FOLDS = 5
 """Each arm goes without one fold of the cells, and one of the genes."""
 N_CANDIDATES = 36
 RESOLUTION = 4.0
+CELLS_PER_RESOLUTION = 75
+"""Small data get a lower resolution, or their clusters would be too small to compare."""
+MIN_LEAVING = 0.15
+SMALL_CLUSTER = 40
+CHANCE = 1.1
 N_VOTERS = 7
 MIN_LINK_SHARE = 0.002
 CELLS_PER_CHUNK = 1024
@@ -74,9 +81,10 @@ def gather(
         )
         if uncorrected is not None:
             after, before = (
-                _feature_effects(x.numpy(), labels).clip(1e-6) for x in (features, uncorrected)
+                cdist(*[group_means(x, torch.from_numpy(labels), len(links))] * 2) + 1e-6
+                for x in (features, uncorrected)
             )
-            effects *= (after / before).clip(max=1)
+            effects *= (after / before).clip(max=1) ** 2
         found.append(Evidence(labels, links, bridges, effects, is_unseen))
     return found
 
@@ -97,15 +105,19 @@ def _clusters(
     nearest = candidates.gather(1, similarity.topk(n_neighbours_for(len(seen))).indices).numpy()
     nearest = (np.cumsum(~is_unseen) - 1).clip(0)[nearest]
     graph = shared_neighbour_graph(torch.from_numpy(nearest[seen]))
-    own = np.zeros(len(seen), int)
-    for resolution in RESOLUTION * 1.5 ** np.arange(5):
+    own, edges = np.zeros(len(seen), int), graph.tocoo()
+    first = min(RESOLUTION, max(len(seen) / CELLS_PER_RESOLUTION, 1))
+    for resolution in first * 2.0 ** np.arange(4):
         own = max(own, drop_small(leiden(graph, resolution), points[seen]), key=np.max)
-        if own.max() + 1 >= at_least:
+        # Clusters that few links leave may still hide several types each.
+        is_fine = (own[edges.row] != own[edges.col]).mean() > MIN_LEAVING or len(
+            own
+        ) < SMALL_CLUSTER * own.max() + SMALL_CLUSTER
+        if is_fine and own.max() + 1 >= at_least:
             break
     voters = own[nearest[:, :N_VOTERS]]
     labels = voters[np.arange(len(voters)), (voters[:, None] == voters[..., None]).sum(1).argmax(1)]
     labels[seen] = own
-    edges = graph.tocoo()
     return labels, cross_table(own[edges.row], own[edges.col], (own.max() + 1,) * 2).astype(float)
 
 
@@ -116,7 +128,9 @@ def hellinger(
     membership, sizes = one_hot(labels), np.bincount(labels)[:, None]
     means = (membership @ shares).toarray() / sizes
     variances = ((membership @ squares).toarray() / sizes - means**2) / (sizes - 1).clip(1)
-    return _squared_distances(np.sqrt(means), (variances / (4 * means + 1e-12)).sum(1))
+    # About one count in a cluster. Below it, a root is too curved for this estimate of its noise.
+    means += np.median(variances.sum(1)).clip(0) / 2 + 1e-12
+    return _squared_distances(np.sqrt(means), (variances / (4 * means)).sum(1))
 
 
 def _feature_effects(points: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -127,6 +141,11 @@ def _feature_effects(points: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _squared_distances(means: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Less the `noise` of each mean. One that hardly exceeds the noise fades to 0.
+
+    Clustering finds a difference of about that size in pure noise.
+    """
     products = means @ means.T
     own = products.diagonal() - noise
-    return own[:, None] + own - 2 * products
+    distances = (own[:, None] + own - 2 * products).clip(1e-9)
+    return distances / (1 + (CHANCE * (noise[:, None] + noise) / distances) ** 4)

@@ -34,7 +34,11 @@ def unit_rows(rows: np.ndarray) -> np.ndarray:
 def drop_small(labels: np.ndarray, features: np.ndarray) -> np.ndarray:
     """Hand the cells of tiny groups to the nearest other."""
     sizes = np.bincount(labels)
-    kept = np.flatnonzero(sizes >= min(MIN_TYPE_SIZE, sizes.max()))
+    return handed_over(labels, features, np.flatnonzero(sizes >= min(MIN_TYPE_SIZE, sizes.max())))
+
+
+def handed_over(labels: np.ndarray, features: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """Only the `kept` groups, renumbered. The cells of the others join the nearest."""
     homeless, result = ~np.isin(labels, kept), np.searchsorted(kept, labels)
     result[homeless] = (
         features[homeless] @ unit_rows((one_hot(labels) @ features)[kept]).T

@@ -15,18 +15,17 @@ class MergeRule(NamedTuple):
 
     links: float = 0.63
     """For the log share of links that join the two, over the share that leave any cluster."""
-    effect: float = -0.38
+    effect: float = -0.46
     """For the log effect size."""
-    size: float = -0.1
-    """For the log size of the smaller one. The more cells, the surer a difference."""
-    sample: float = -0.25
-    """For the log number of all cells."""
-    intercept: float = 1.66
+    sample: float = -0.28
+    """For the log number of cells. The more there are, the surer a difference."""
+    intercept: float = 0.91
     step: float = 0.85
     """The coarse level merges down to this far below 0, and the fine level stops this far above."""
 
 
 RULE = MergeRule()
+LEAVING = 0.1, 0.5
 AMPLE_CELLS = 10_000
 """More cells count as this many, or large data would be cut at every ripple."""
 
@@ -39,22 +38,15 @@ def joining_scores(evidence: Evidence, rule: MergeRule) -> np.ndarray:
     """
     links, sizes = evidence.links.copy(), np.bincount(evidence.labels).astype(float)
     totals, n_clusters = links.sum(1).clip(1), len(links)
-    leaving = max(1 - links.trace() / totals.sum(), 0.01)
-    sizes *= min(AMPLE_CELLS / sizes.sum(), 1)
-    intercept = rule.intercept + rule.sample * np.log(sizes.sum())
+    leaving = np.clip(1 - links.trace() / totals.sum(), *LEAVING)
+    intercept = rule.intercept + rule.sample * np.log(min(sizes.sum(), AMPLE_CELLS))
     # Clusters that do not touch are compared by all their cells alike.
     border = links + 1e-7 * np.outer(sizes, sizes)
     along_border = border * (evidence.bridges + rule.effect * np.log(evidence.effects.clip(1e-4)))
 
     def scores_of(k: int | slice) -> np.ndarray:
         share = links[k] / np.sqrt(totals[k, None] * totals) / leaving
-        smaller = np.minimum(sizes[k, None], sizes)
-        return (
-            along_border[k] / border[k]
-            + rule.links * np.log(share + 0.002)
-            + rule.size * np.log(smaller)
-            + intercept
-        )
+        return along_border[k] / border[k] + rule.links * np.log(share + 0.002) + intercept
 
     scores, group = scores_of(slice(None)), np.arange(n_clusters)
     np.fill_diagonal(scores, -np.inf)
@@ -68,7 +60,6 @@ def joining_scores(evidence: Evidence, rule: MergeRule) -> np.ndarray:
             table[kept] += table[absorbed]
             table[:, kept] += table[:, absorbed]
         totals[kept] += totals[absorbed]
-        sizes[kept] += sizes[absorbed]
         is_open = (group == np.arange(n_clusters)) & (group != kept)
         scores[kept] = scores[:, kept] = np.where(is_open, scores_of(kept), -np.inf)
         scores[absorbed] = scores[:, absorbed] = -np.inf

@@ -11,9 +11,16 @@ from scvi_cplmix._partition.anchoring import anchor
 from scvi_cplmix._partition.consensus import Tree
 from scvi_cplmix._partition.evidence import Evidence
 from scvi_cplmix._partition.gaps import softened
-from scvi_cplmix._partition.labels import best_overlaps, compact, cross_table, drop_small
+from scvi_cplmix._partition.labels import (
+    best_overlaps,
+    compact,
+    cross_table,
+    drop_small,
+    handed_over,
+)
 from scvi_cplmix._partition.merging import MergeRule
 
+CRUMB = 0.03
 ALIKE_ABOVE = 0.6
 """Where a merge scores this high, the tree's order means nothing."""
 
@@ -39,6 +46,8 @@ class Partition:
     """The type that the user gave each cell, or -1."""
     names: list[str | None]
     """The user's name of each type, if it has one."""
+    merge_scores: list[float]
+    """From the clusters that the arms share down to one type."""
     n_types_wanted: int
     """The number of types that the data asked for, before any ceiling."""
 
@@ -46,11 +55,6 @@ class Partition:
     def targets(self) -> np.ndarray:
         """Arms by cells: what each arm is trained towards, and -1 for the cells that it lacks."""
         return np.where(self.unseen, -1, self.votes)
-
-    @property
-    def merge_scores(self) -> list[float]:
-        """From the leaves down to one type."""
-        return (-consensus.linkage(-self.scores)[:, 2]).tolist()
 
 
 def decide(
@@ -100,8 +104,7 @@ def decide_with_labels(
         types, tree, own, unseen, softened(features), rule, int(groups.max()) + 1, is_free=True
     )
     partition.names[: len(given.categories)] = given.categories
-    # The arms' clusters need not follow the user's borders.
-    return replace(partition, pinned=pinned, votes=np.broadcast_to(types, unseen.shape))
+    return replace(partition, pinned=pinned)
 
 
 def describe(
@@ -126,6 +129,7 @@ def describe(
         cross_table(leaves, tree.labels).argmax(1),
         np.unique(leaves, return_index=True)[1],
     )
+    follows_tree = (cross_table(tree.labels, types) > 0).sum(1).max() == 1
     levels = tree.groups_at(-rule.step)[tree.labels], types, leaves
     stability, votes, repeats = np.zeros((len(home), 3)), [], np.zeros(len(types))
     for arm in own:
@@ -140,7 +144,9 @@ def describe(
                 for ours, theirs in zip(levels, cuts, strict=True)
             ]
         )
-        votes.append(cross_table(arm.labels, types).argmax(1)[arm.labels])
+        vote = cross_table(arm.labels, types).argmax(1)[arm.labels]
+        # Where an arm has no cluster for a type, or no border was found, it takes the consensus.
+        votes.append(np.where(np.isin(types, vote) & follows_tree, vote, types))
         repeats += cross_table(cuts[1], types).argmax(1)[cuts[1]] == types
     return Partition(
         types=types,
@@ -152,13 +158,24 @@ def describe(
         repeats=repeats / len(own),
         pinned=np.full(len(types), -1),
         names=[None] * (types.max() + 1),
+        merge_scores=(-consensus.linkage(-tree.scores.clip(max=consensus.SUREST))[:, 2]).tolist(),
         n_types_wanted=n_wanted,
     )
 
 
 def _exactly(tree: Tree, points: np.ndarray, n_types: int, domains: bool) -> np.ndarray:
-    n_apart = int(tree.groups_at(ALIKE_ABOVE).max()) + 1
-    types = tree.groups_of(min(n_types, n_apart))[tree.labels]
+    n_apart, natural = int(tree.groups_at(ALIKE_ABOVE).max()) + 1, tree.groups_at(0)[tree.labels]
+    for n_groups in range(min(n_types, n_apart), n_apart + 1):
+        types = tree.groups_of(n_groups)[tree.labels]
+        # Within a type, the first to come off are often a few cells that no arm could place.
+        shares = cross_table(types, natural) / np.bincount(natural)
+        is_crumb = shares.max(1) < CRUMB * shares.max(0)[shares.argmax(1)]
+        if (~is_crumb).sum() >= n_types:
+            break
+    largest = np.argsort(-np.bincount(types) * ~is_crumb, kind="stable")[
+        : min(n_types, (~is_crumb).sum())
+    ]
+    types = handed_over(types, points, np.sort(largest))
     if domains and types.any():
         types = exact.settle(types, points)
     return exact.divide(types, points, n_types)

@@ -45,7 +45,8 @@ def adapt(reference: Fitted, reader: CellReader) -> Fitted:
     for group in groups[groups != NO_TYPE].unique():
         if (members := groups == group).sum() >= MIN_TYPE_SIZE:
             rna, inside = fitted.network.rna, cells.take(members)
-            fitted = _with_type(fitted, expression[members], before[members])
+            sources = fitted.leaves(inside._replace(local=expression[members] @ rna.local_axes))
+            fitted = _with_type(fitted, expression[members], sources)
             inside = inside._replace(local=expression[members] @ rna.local_axes)
             new = Summaries.of(
                 rna,

@@ -83,6 +83,10 @@ def _new(fitted: Fitted, sample: Sample, partition: Partition | None) -> Catalog
             torch.from_numpy(np.exp(-partition.scores[np.ix_(origins, origins)])),
             float(np.exp(merging.RULE.step)),
         )
+        # Far apart, a few stray links would decide the order. Likeness of expression is surer.
+        distances = distances.where(
+            distances < height, height * (1 + cosine_distances(summaries.decoded_centres))
+        )
     return Catalogue(
         names,
         categories.tolist(),

@@ -24,7 +24,7 @@ from scvi_cplmix._partition.evidence import N_CANDIDATES
 from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._partition.partition import Partition
 from scvi_cplmix._seeding import CPU, seeded
-from scvi_cplmix._train import lightning, start
+from scvi_cplmix._train import lightning, sampling, start
 from scvi_cplmix._train.adaptation import adapt
 from scvi_cplmix._train.cataloguing import catalogued
 from scvi_cplmix._train.options import Options
@@ -33,6 +33,8 @@ from scvi_cplmix._train.schedule import Schedule
 from scvi_cplmix._train.start import Sample
 
 STEPS_PER_EPOCH = 50
+LINKED_STATE_EFFORT = 5
+"""States that a graph ties have no closed form to start from, so they need more steps."""
 SECONDS_PER_CHECKPOINT = 60
 NO_FILES_OR_SUMMARY: dict[str, Any] = dict.fromkeys(
     ("logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"), False
@@ -54,11 +56,12 @@ def train(
         deliver(adapt(fitted, reader))
         return
     labels = start.known_labels(fitted, reader)
-    rows, held_out = options.split(start.training_rows(reader, labels), settings.seed)
+    rows, held_out = options.split(sampling.training_rows(reader, labels), settings.seed)
     fitted = replace(fitted, training_rows=rows, validation_rows=held_out)
     batch_size = options.batch_size or recipe.batch_size
     steps_per_pass = math.ceil(len(rows) / batch_size)
-    n_steps = options.budget(recipe, progress.steps_left, steps_per_pass)
+    effort = LINKED_STATE_EFFORT if isinstance(fitted.network.graph_prior, StatePrior) else 1
+    n_steps = options.budget(recipe, progress.steps_left, steps_per_pass, effort)
 
     with seeded(settings.seed), lightning.quiet():
         trainer = Trainer(

@@ -81,6 +81,16 @@ class Schedule:
         adam = Adam(groups, learning_rate, fused=True)
         return adam, LambdaLR(adam, lambda _: self._learning_rate_factor())
 
+    def run(self, learning_rate: float) -> None:
+        """Take the remaining steps in plain torch, for data that are no AnnData."""
+        optimizer, scheduler = self.optimizer(learning_rate)
+        while self.progress.steps_left:
+            optimizer.zero_grad()
+            self.step()[0].backward()
+            optimizer.step()
+            self.progress.steps_done += 1
+            scheduler.step()
+
     def _learning_rate_factor(self) -> float:
         """From 1 to 0 along a cosine, so that no noisy step has the last word. Unguided, it is 1."""
         return (

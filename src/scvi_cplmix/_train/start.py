@@ -13,20 +13,16 @@ from torch import Tensor
 from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE, Settings
 from scvi_cplmix._data.known_labels import read_labels
 from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._features.projection import MIN_COMPONENTS
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples, warn
 from scvi_cplmix._partition import branches, evidence, gaps, merging, partition
 from scvi_cplmix._partition.evidence import Evidence
-from scvi_cplmix._partition.labels import compact
 from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._partition.partition import Partition
 
 SPARE_CLUSTERS = 1.5
-USE = 1
-COMMON_LABEL = 20
-"""A label with this many cells gets a profile of its own among the count scores."""
-CELLS_PER_LABEL = 50
 
 
 class Sample(NamedTuple):
@@ -45,15 +41,6 @@ def known_labels(fitted: Fitted, reader: CellReader) -> pd.Categorical | None:
     if key is None or fitted.catalogue is not None:
         return None
     return read_labels(reader.dataset.adata, key, fitted.schema.unlabeled_category)
-
-
-def training_rows(reader: CellReader, labels: pd.Categorical | None) -> np.ndarray:
-    """The reader's sample, with some cells of every label in it."""
-    rows = reader.training_rows()
-    if labels is None:
-        return rows
-    codes = pd.Series(labels.codes)[reader.dataset.distinct_rows]
-    return np.union1d(rows, codes[codes >= 0].groupby(codes).head(CELLS_PER_LABEL).index)
 
 
 def read(reader: CellReader, rows: np.ndarray) -> Sample:
@@ -88,13 +75,8 @@ def fit_features(
     # The count scores tell types apart, so they are of no use with one.
     if settings.recipe.guided and settings.n_types != 1:
         clusters = branches.small_clusters(
-            rna, stored, cells, nearest_neighbours(cells.type_features)
+            rna, stored, cells, nearest_neighbours(cells.type_features[:, :MIN_COMPONENTS])
         )
-        if labels is not None and USE:
-            is_common = np.append(labels.value_counts().to_numpy() >= COMMON_LABEL, False)[
-                labels.codes
-            ]
-            clusters = compact(np.where(is_common, -1 - labels.codes.astype(int), clusters))
         cells = rna.fit_scores(counts, design, torch.from_numpy(clusters))
     return Sample(rows, stored, cells, labels)
 
@@ -113,7 +95,7 @@ def arms_evidence(
         for mask in evidence.left_out(sample.counts.shape[1], len(unseen))
     ]
     rna, counts = reader.rna, torch.from_numpy(sample.counts.toarray())
-    uncorrected = rna.uncorrected(counts) * rna.scale if rna.covariates.keys else None
+    uncorrected = rna.uncorrected(counts) * rna.scale if rna.covariates.levels else None
     views = rna.without_genes(counts, cells.type_features, uncorrected, genes)
     return evidence.gather(views, unseen, candidates, sample.counts, uncorrected, at_least)
 
