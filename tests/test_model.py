@@ -75,7 +75,8 @@ def test_decoded_and_augmented_expression_resemble_the_cells_type(adata, model):
     counts = adata.X.toarray()
     logged = np.log1p(counts / counts.sum(1, keepdims=True) * np.median(counts.sum(1)))
     means = pd.DataFrame(logged).groupby(adata.obs["cell_type"].cat.codes.to_numpy()).mean()
-    for table in (model.get_normalized_expression(), model.get_augmented_expression()):
+    decoded = np.log1p(model.get_normalized_expression(library_size=np.median(counts.sum(1))))
+    for table in (decoded, model.get_augmented_expression()):
         distances = np.linalg.norm(table.to_numpy()[:, None] - means.to_numpy(), axis=2)
         assert (distances.argmin(1) == adata.obs["cell_type"].cat.codes).mean() > 0.98
         assert np.abs(table.mean().to_numpy() - logged.mean(0)).max() < 0.25
@@ -112,14 +113,6 @@ def test_setup_changes_nothing_and_keeps_nothing_alive(model):
     del adata
     gc.collect()
     assert alive() is None
-
-
-def test_scvis_viewers_work(model, capsys):
-    model.view_anndata_setup()
-    repr(model)
-    printed = capsys.readouterr().out
-    assert "'batch_key': None" in printed
-    assert "5 arms" in printed
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,15 @@ def test_compare_shows_the_shares(model):
     np.testing.assert_array_equal(
         pl.compare(model, "cell_type", show=False).images[0].get_array(), np.eye(3)
     )
+    assert [text.get_text() for text in pl.compare(model, "cell_type", show=False).texts] == [
+        "100"
+    ] * 3
     assert pl.compare(model, "state", show=False).images[0].get_array().shape == (3, 10)
+
+
+def test_the_merges_that_were_not_made_name_their_types(model):
+    first, last = (text.get_text() for text in pl.merges(model, show=False).texts)
+    assert set(first.split(" | ")) < set(last.replace("+", " | ").split(" | ")) == {"0", "1", "2"}
 
 
 def test_labels_do_not_overlap_at_120_types():
@@ -75,7 +83,7 @@ def test_labels_do_not_overlap_at_120_types():
 def test_unknown_names_are_refused(model):
     with pytest.raises(InputError, match="no type 'T'"):
         pl.traversal(model, "T")
-    with pytest.raises(InputError, match="does not read 'CD4'"):
+    with pytest.raises(InputError, match="no gene or column 'CD4'"):
         pl.traversal(model, "0", genes="CD4")
     with pytest.raises(InputError, match="no column"):
         pl.compare(model, "leiden")

@@ -16,17 +16,22 @@ PER_TYPE = r"mixture\.arms\.(state_weight|state_bias|log_state_scale|centre|load
 def _from_1(weights: Weights, saved: dict[str, Any]) -> None:
     _weights_from_1(weights)
     schema, progress = saved["schema_"], saved["progress_"]
+    settings = saved["settings_"]
+    if schema["has_edges"] and settings["graph_prior"] != "type":
+        weights["graph_prior.is_shared"] = torch.ones(
+            len(weights["mixture.prior_logits"]), settings["n_states"], dtype=torch.bool
+        )
     # Not recorded, so data that lie beside the model count as its own.
     saved["has_data_"] = True
     unknown = [""] * len(schema["genes"])
-    schema |= dict.fromkeys(("units", "labels_key", "unlabeled_category"))
+    schema |= dict.fromkeys(("units", "sample_key", "labels_key", "unlabeled_category"))
     schema |= {"gene_ids": unknown, "gene_symbols": unknown}
     unique = torch.cat([weights["mixture.fixed_noise"].ravel(), weights["rna.projection.mean"]])
     progress["model_id"] = sha256(unique.numpy().tobytes()).hexdigest()
     progress["merge_scores"] = [score - FORMAT_1_THRESHOLD for score in progress["merge_scores"]]
     started, revised = progress.pop("started"), progress.pop("revised")
     # A run that stopped before it had found its types starts again.
-    has_types = revised or (started and not saved["settings_"]["recipe"]["guided"])
+    has_types = revised or (started and not settings["recipe"]["guided"])
     progress["data_digest"] = str(schema["n_cells"]) if has_types else ""
     if saved["catalogue_"]:
         saved["catalogue_"] = _catalogue_from_1(saved["catalogue_"], weights)
@@ -71,6 +76,7 @@ def _catalogue_from_1(old: dict[str, Any], weights: Weights) -> dict[str, Any]:
         "coarse_height": 0.7,
         "summaries": old
         | {
+            "decoded_rates": normalize(expression.expm1() + 0.25, 1, 1),
             "misfits": torch.full(slots.shape, torch.nan),
             "expression": expression,
             "shares": normalize(expression.expm1(), 1, 1),

@@ -17,16 +17,20 @@ from scvi_cplmix import _saving, _scvi
 from scvi_cplmix._analysis import (
     annotate,
     axes,
+    changes,
     copies,
+    counts,
     decoding,
     editing,
     labels,
     markers,
     matching,
     naming,
+    pseudobulk,
     report,
     states,
 )
+from scvi_cplmix._analysis.counts import Batches
 from scvi_cplmix._config import Recipe, Settings
 from scvi_cplmix._data import setup
 from scvi_cplmix._data.covariates import Covariates, Keys
@@ -104,6 +108,7 @@ class CplMixVI(BaseModelClass):
         graph_key: str | None = None,
         use_raw: bool = False,
         units: str | None = None,
+        sample_key: str | None = None,
         labels_key: str | None = None,
         unlabeled_category: str | int | None = None,
     ) -> None:
@@ -130,6 +135,8 @@ class CplMixVI(BaseModelClass):
             What the values are, if they cannot be told: ``"counts"``, or normalised values that are
             ``"linear"``, ``"log1p"``, ``"log2"``, ``"log10"``, ``"sqrt"``, ``"arcsinh"`` or
             ``"log1p_twice"``.
+        sample_key
+            The column of `obs` that names the biological replicate: the unit of every test.
         labels_key, unlabeled_category
             A column of `obs` with the types that you know, and its value for all other cells.
             Missing values count as unlabelled too. Unlabelled cells may still form new types.
@@ -154,6 +161,7 @@ class CplMixVI(BaseModelClass):
             units=units,
             mask_var=mask_var,
             graph_key=graph_key,
+            sample_key=sample_key,
             labels_key=labels_key,
             unlabeled_category=unlabeled_category,
         )
@@ -243,6 +251,7 @@ class CplMixVI(BaseModelClass):
         indices: ArrayLike | None = ...,
         soft: Literal[False] = ...,
         *,
+        batch_size: int | None = ...,
         level: LevelName = ...,
         n_types: int | None = ...,
     ) -> pd.Series: ...
@@ -253,6 +262,7 @@ class CplMixVI(BaseModelClass):
         indices: ArrayLike | None = ...,
         *,
         soft: Literal[True],
+        batch_size: int | None = ...,
         level: LevelName = ...,
         n_types: int | None = ...,
     ) -> pd.DataFrame: ...
@@ -262,6 +272,7 @@ class CplMixVI(BaseModelClass):
         indices: ArrayLike | None = None,
         soft: bool = False,
         *,
+        batch_size: int | None = None,
         level: LevelName = "default",
         n_types: int | None = None,
     ) -> pd.Series | pd.DataFrame:
@@ -275,6 +286,8 @@ class CplMixVI(BaseModelClass):
             Positions in any order, or a boolean mask.
         soft
             Return the probability of each type.
+        batch_size
+            The most cells to read at once. It changes no result.
         level
             ``"coarse"``, ``"default"`` or ``"fine"``. The levels are nested. A coarse group is named
             after its types, as in ``"0+3+7"``, and the fine types of ``"3"`` are ``"3.0"``, ``"3.1"``.
@@ -293,7 +306,7 @@ class CplMixVI(BaseModelClass):
         >>> adata.obs["lineage"] = model.get_cell_type_assignments(level="coarse")
         """
         cut = self._fitted.types.level(level, n_types)
-        return labels.assignments(self._fitted, self._read(adata), indices, cut, soft)
+        return labels.assignments(self._fitted, self._read(adata, batch_size), indices, cut, soft)
 
     @property
     def type_names(self) -> list[str]:
@@ -395,8 +408,8 @@ class CplMixVI(BaseModelClass):
 
         Returns
         -------
-        ``n_cells``, ``median_depth``
-            The type's size, and its cells' counts over all genes.
+        ``n_cells``, ``median_depth``, ``median_genes``
+            The type's size, and its cells' counts and detected genes.
         ``stability``
             How well each arm found the type from its own cells and genes, before coupling: the
             mean Jaccard index with the arm's nearest group. NaN with one arm.
@@ -414,7 +427,7 @@ class CplMixVI(BaseModelClass):
         ``one_batch``
             Nine tenths of it come from one batch.
         ``low_quality``
-            It has few counts, or many from mitochondria.
+            It has few counts or genes, or many from mitochondria.
 
         Examples
         --------
@@ -444,14 +457,14 @@ class CplMixVI(BaseModelClass):
         n_genes
             Keep each type's best few. By default a table keeps all, and a dict keeps 3.
         against
-            Which effect size ranks the genes.
+            What the genes are ranked against: by their effect size times their specificity.
         as_dict
             Return each type's gene names, as :func:`scanpy.pl.dotplot` takes them.
 
         Returns
         -------
         One row for each type and gene. ``effect_size`` is Cohen's d of log(1 + counts per 10,000),
-        and ``detected`` the share of cells with any counts.
+        ``specificity`` the difference in its mean over the larger mean, and ``detected`` the share of cells with any counts.
 
         Examples
         --------
@@ -482,8 +495,9 @@ class CplMixVI(BaseModelClass):
 
         Returns
         -------
-        ``score`` grows with the density between the two groups and with how often they are
-        confused. ``merged`` says whether the merge was made. The index is the number of groups
+        ``score`` grows with the density and the links between the two groups, and falls with
+        their effect size. ``merged`` says whether the merge was made, and ``joins`` names the types on
+        either side. The index is the number of groups
         that it leaves. The paper's recipe merges nothing, so its table is empty.
 
         Examples
@@ -493,7 +507,11 @@ class CplMixVI(BaseModelClass):
         return report.merge_scores(self._fitted)
 
     def get_latent_representation(
-        self, adata: AnnData | None = None, indices: ArrayLike | None = None
+        self,
+        adata: AnnData | None = None,
+        indices: ArrayLike | None = None,
+        *,
+        batch_size: int | None = None,
     ) -> np.ndarray:
         """An embedding for neighbours and UMAP, free of batch and covariate effects.
 
@@ -508,18 +526,228 @@ class CplMixVI(BaseModelClass):
         --------
         >>> adata.obsm["X_cplmix"] = model.get_latent_representation()
         """
-        return decoding.latent(self._fitted, self._read(adata), indices)
+        return decoding.latent(self._fitted, self._read(adata, batch_size), indices)
 
     def get_normalized_expression(
-        self, adata: AnnData | None = None, indices: ArrayLike | None = None
-    ) -> pd.DataFrame:
-        """The log-normalised expression that each cell's type and state decode to.
+        self,
+        adata: AnnData | None = None,
+        indices: ArrayLike | None = None,
+        transform_batch: Batches = None,
+        gene_list: Keys = None,
+        library_size: float | Literal["latent"] = 1,
+        *,
+        batch_size: int | None = None,
+        return_numpy: bool = False,
+    ) -> pd.DataFrame | np.ndarray:
+        """The expression that each cell's type and state decode to, on a linear scale as in scVI.
+
+        Parameters
+        ----------
+        adata, indices, batch_size
+            As in :meth:`get_cell_type_assignments`.
+        transform_batch
+            Decode all cells in this batch, or average over these. By default, each in its own.
+        gene_list
+            Some of the model's genes, by name, symbol or id.
+        library_size
+            What the model's genes add up to in each cell. ``"latent"`` is the cell's own total.
+        return_numpy
+            Return an array in place of a frame.
 
         Examples
         --------
-        >>> denoised = model.get_normalized_expression(indices=[0, 1, 2])
+        >>> denoised = np.log1p(model.get_normalized_expression(library_size=1e4))
         """
-        return decoding.normalized_expression(self._fitted, self._read(adata), indices)
+        table = counts.normalized(
+            self._fitted,
+            self._read(adata, batch_size),
+            indices,
+            transform_batch,
+            gene_list,
+            library_size,
+        )
+        return table.to_numpy() if return_numpy else table
+
+    def posterior_predictive_sample(
+        self,
+        adata: AnnData | None = None,
+        indices: ArrayLike | None = None,
+        transform_batch: Batches = None,
+        n_samples: int = 1,
+        gene_list: Keys = None,
+        batch_size: int | None = None,
+        *,
+        seed: int = 0,
+    ) -> np.ndarray:
+        """Negative binomial counts around :meth:`get_normalized_expression`, at each cell's depth.
+
+        Returns
+        -------
+        Cells by genes, and by samples if `n_samples` is more than 1.
+        """
+        return counts.sample(
+            self._fitted,
+            self._read(adata, batch_size),
+            indices,
+            transform_batch,
+            gene_list,
+            n_samples,
+            seed,
+        )
+
+    def get_elbo(
+        self,
+        adata: AnnData | None = None,
+        indices: ArrayLike | None = None,
+        batch_size: int | None = None,
+        *,
+        return_mean: bool = True,
+    ) -> torch.Tensor:
+        """The evidence bound. Higher is better. It is of the features, so scVI's does not compare."""
+        values = -decoding.loss_term(self._fitted, self._read(adata, batch_size), indices, "elbo")
+        return values.nanmean() if return_mean else values
+
+    def get_reconstruction_error(
+        self,
+        adata: AnnData | None = None,
+        indices: ArrayLike | None = None,
+        batch_size: int | None = None,
+        *,
+        return_mean: bool = True,
+    ) -> dict[str, torch.Tensor]:
+        """The features' negative log-likelihood, under the key ``"reconstruction_loss"``."""
+        values = decoding.loss_term(
+            self._fitted, self._read(adata, batch_size), indices, "reconstruction_loss"
+        )
+        return {"reconstruction_loss": values.nanmean() if return_mean else values}
+
+    def predict(
+        self,
+        adata: AnnData | None = None,
+        indices: ArrayLike | None = None,
+        soft: bool = False,
+        batch_size: int | None = None,
+    ) -> np.ndarray | pd.DataFrame:
+        """:meth:`get_cell_type_assignments` as scANVI gives it: an array, or with `soft` a frame."""
+        found = labels.assignments(
+            self._fitted, self._read(adata, batch_size), indices, self._fitted.types.default, soft
+        )
+        return found if soft else found.to_numpy(object)
+
+    def differential_abundance(
+        self,
+        groupby: str,
+        adata: AnnData | None = None,
+        *,
+        level: LevelName = "default",
+        paired_by: str | None = None,
+        reference: str | None = None,
+    ) -> pd.DataFrame:
+        """Whether each type has more or fewer cells in some groups of samples.
+
+        Parameters
+        ----------
+        groupby
+            The column of `obs` with two or more groups, such as conditions.
+        adata, level
+            As in :meth:`get_cell_type_assignments`.
+        paired_by
+            A column, such as the donor, within which groups are compared. A sample that has cells
+            in several groups is its own pair.
+        reference
+            The group that each other is compared with. By default, the first category.
+
+        Returns
+        -------
+        Indexed by type, with a row for each ``group`` but the ``reference``. ``effect`` is the log2
+        change in cells, relative to the median type. ``lower`` and ``upper`` bound its 95% interval.
+        ``pvalue`` and ``pvalue_adj`` are NaN without replicates.
+
+        Examples
+        --------
+        >>> model.differential_abundance("condition", paired_by="donor")
+        """
+        return changes.abundance(
+            self._fitted, self._read(adata), groupby, level, paired_by, reference
+        )
+
+    def differential_state(
+        self,
+        groupby: str,
+        adata: AnnData | None = None,
+        *,
+        level: LevelName = "default",
+        paired_by: str | None = None,
+        reference: str | None = None,
+    ) -> pd.DataFrame:
+        """Whether the cells of each type are in another state in some groups of samples.
+
+        It takes the arguments of :meth:`differential_abundance`. Pass `groupby` to
+        :meth:`setup_anndata` in `state_covariate_keys`, so that a response does not split types.
+
+        Returns
+        -------
+        The same columns, indexed by type and used axis. ``effect`` is in standard deviations of the
+        state. ``genes_up`` and ``genes_down`` change most along the axis, towards the ``group``.
+
+        Examples
+        --------
+        >>> model.differential_state("condition").sort_values("pvalue").head()
+        """
+        return changes.state(self._fitted, self._read(adata), groupby, level, paired_by, reference)
+
+    def differential_expression(
+        self,
+        adata: AnnData | None = None,
+        groupby: str | None = None,
+        group1: str | Iterable[str] | None = None,
+        group2: str | None = None,
+        *,
+        cell_type: str | None = None,
+        level: LevelName = "default",
+        paired_by: str | None = None,
+        fdr_target: float = 0.05,
+    ) -> pd.DataFrame:
+        """Which genes differ between types, or between conditions within a type.
+
+        With a `sample_key`, each sample's counts are summed and tested by PyDESeq2. Without one
+        there are fold changes, but no p-values. Types were drawn from these same counts, so
+        p-values between types are too small.
+
+        Parameters
+        ----------
+        adata, level, paired_by
+            As in :meth:`differential_abundance`.
+        groupby
+            A column of `obs`. By default the groups are the model's types.
+        group1, group2
+            Each of `group1`, by default every group, is set against `group2`, by default the rest.
+        cell_type
+            Compare only the cells of this type.
+        fdr_target
+            For the column ``is_de_fdr_<target>``.
+
+        Returns
+        -------
+        Indexed by gene, with scvi-tools' ``lfc_mean`` (log2), ``lfc_std``, ``raw_mean1`` and so on,
+        and ``pvalue`` and ``pvalue_adj``.
+
+        Examples
+        --------
+        >>> model.differential_expression(groupby="condition", group1="stim", cell_type="Monocyte")
+        """
+        cut = self._fitted.types.level(level)
+        return pseudobulk.differential_expression(
+            self._fitted,
+            self._read(adata),
+            cut,
+            groupby,
+            group1,
+            group2,
+            cell_type,
+            paired_by,
+            fdr_target,
+        )
 
     def get_augmented_expression(
         self, adata: AnnData | None = None, indices: ArrayLike | None = None, *, seed: int = 0
@@ -583,7 +811,8 @@ class CplMixVI(BaseModelClass):
         -------
         ``variance_explained`` is the axis's share of the variance within the type.
         ``depth_correlation`` is its correlation with log counts: near ±1 the axis is technical.
-        ``used`` is false where the axis explains no more than noise would.
+        ``signal`` is how closely the genes follow it, where 1 is the most that noise could give.
+        ``used`` is false where the axis is not clearly more than noise.
 
         Examples
         --------
@@ -598,7 +827,7 @@ class CplMixVI(BaseModelClass):
 
         Returns
         -------
-        ``correlation`` with the axis among the type's cells, and ``slope``: the change in
+        ``correlation`` with the other genes' part of the axis in held-out cells, and ``slope``: the change in
         log(1 + counts per 10,000) for one standard deviation of the state.
 
         Examples
@@ -621,19 +850,19 @@ class CplMixVI(BaseModelClass):
         return axes.traversal(self._fitted, cell_type, axis)
 
     def get_state_expression(
-        self, cell_type: str, axis: int = 0, *, adata: AnnData | None = None
+        self, cell_type: str, axis: int = 0, *, adata: AnnData | None = None, genes: Keys = None
     ) -> pd.DataFrame:
         """Observed expression of a type's cells, in the units of :meth:`get_state_traversal`.
 
         Returns
         -------
-        Cells, indexed by their position on the axis, by the model's genes.
+        Cells, indexed by their position on the axis, by any `genes`: by default the model's.
 
         Examples
         --------
         >>> observed = model.get_state_expression("0", axis=0)
         """
-        return axes.expression(self._fitted, self._read(adata), cell_type, axis)
+        return axes.expression(self._fitted, self._read(adata), cell_type, axis, genes)
 
     def get_pair_distances(self, pairs: ArrayLike, adata: AnnData | None = None) -> np.ndarray:
         """The expected squared distance between the states of each pair of cells.
@@ -688,6 +917,7 @@ class CplMixVI(BaseModelClass):
         prefix: str | None = None,
         overwrite: bool = False,
         save_anndata: bool = False,
+        save_kwargs: dict[str, Any] | None = None,
         **anndata_write_kwargs: Any,
     ) -> None:
         """Write ``model.pt`` to a folder. If that fails, an earlier model there stays whole.
@@ -702,6 +932,8 @@ class CplMixVI(BaseModelClass):
             Allow a folder that exists.
         save_anndata
             Also write the model's data, as ``adata.h5ad``.
+        save_kwargs
+            Passed to :func:`torch.save`.
         anndata_write_kwargs
             Passed to :meth:`anndata.AnnData.write_h5ad`.
 
@@ -711,7 +943,13 @@ class CplMixVI(BaseModelClass):
         """
         adata = self._read(None).dataset.adata if save_anndata else None
         _saving.save(
-            self._fitted, Path(dir_path), prefix or "", overwrite, adata, anndata_write_kwargs
+            self._fitted,
+            Path(dir_path),
+            prefix or "",
+            overwrite,
+            adata,
+            anndata_write_kwargs,
+            save_kwargs or {},
         )
 
     @classmethod
@@ -811,6 +1049,22 @@ class CplMixVI(BaseModelClass):
         """The setup of a saved model, in scvi-tools' terms."""
         return _scvi.registry(_saving.load(Path(dir_path), prefix or "")[0].schema)
 
+    @staticmethod
+    def view_setup_args(dir_path: str | PathLike[str], prefix: str | None = None) -> None:
+        """Print the arguments with which a saved model was set up."""
+        pprint(CplMixVI.load_registry(dir_path, prefix)["setup_args"], sort_dicts=False)
+
+    view_registry = view_setup_method_args = view_anndata_setup
+    adata_manager = property(_scvi.no_manager("adata_manager"))
+    convert_legacy_save = staticmethod(_scvi.no_manager("convert_legacy_save"))
+    data_registry = _scvi.no_manager("data_registry")
+    deregister_manager = _scvi.no_manager("deregister_manager")
+    get_anndata_manager = _scvi.no_manager("get_anndata_manager")
+    get_from_registry = _scvi.no_manager("get_from_registry")
+    register_manager = staticmethod(_scvi.no_manager("register_manager"))
+    transfer_fields = _scvi.no_manager("transfer_fields")
+    update_setup_method_args = _scvi.no_manager("update_setup_method_args")
+
     @classmethod
     def _of(cls, fitted: Fitted) -> Self:
         model = cls.__new__(cls)
@@ -828,8 +1082,8 @@ class CplMixVI(BaseModelClass):
         self._fitted = fitted
         vars(self).update(_scvi.attributes(fitted))
 
-    def _read(self, adata: AnnData | None) -> CellReader:
-        return self._fitted.reader(self._data(adata))
+    def _read(self, adata: AnnData | None, batch_size: int | None = None) -> CellReader:
+        return self._fitted.reader(self._data(adata), batch_size)
 
     def _data(self, adata: AnnData | None) -> Dataset:
         if adata is not None and adata is not self.adata:

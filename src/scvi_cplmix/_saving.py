@@ -38,6 +38,7 @@ def save(
     overwrite: bool,
     adata: AnnData | None,
     write_kwargs: dict[str, Any],
+    save_kwargs: dict[str, Any],
 ) -> None:
     """Write beside the old files, and then swap the new ones in."""
     if folder.exists() and not overwrite:
@@ -47,7 +48,9 @@ def save(
     is_same_model = earlier.get("progress_", {}).get("model_id") == fitted.progress.model_id
     # Through memory, since torch does not say why a write failed.
     torch.save(
-        _content(fitted, adata is not None or (had_data and is_same_model)), buffer := BytesIO()
+        _content(fitted, adata is not None or (had_data and is_same_model)),
+        buffer := BytesIO(),
+        **save_kwargs,
     )
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -98,6 +101,7 @@ def _content(fitted: Fitted, has_data: bool) -> dict[str, Any]:
             "format_version_": FORMAT_VERSION,
             "registry_": _scvi.registry(fitted.schema),
             "is_trained_": fitted.catalogue is not None,
+            "init_params_": _scvi.init_params(fitted.settings),
             "has_data_": has_data,
             "schema_": asdict(fitted.schema),
             "settings_": asdict(fitted.settings),

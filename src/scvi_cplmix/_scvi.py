@@ -4,13 +4,16 @@ Its `AnnDataManager` is not used. It matches genes by position, writes to the ob
 reads, copies views, and keeps every AnnData alive.
 """
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, NoReturn
 
 import scvi
 import torch
 from scvi.model._utils import parse_device_args
 from scvi.module.base import BaseModuleClass
 
+from scvi_cplmix._config import Settings
 from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Network
@@ -48,6 +51,8 @@ def attributes(fitted: Fitted) -> dict[str, Any]:
         f"CplMixVI with {settings.n_arms} arms and {settings.n_states} states, "
         f"on {len(fitted.schema.genes):,} genes"
     )
+    if fitted.catalogue is not None:
+        summary += f". It has {len(fitted.types.names)} types"
     return {
         "registry_": registry(fitted.schema),
         "module": CplMixModule(fitted.network),
@@ -56,6 +61,27 @@ def attributes(fitted: Fitted) -> dict[str, Any]:
         "validation_indices_": fitted.validation_rows,
         "_model_summary_string": summary,
     }
+
+
+def init_params(settings: Settings) -> dict[str, Any]:
+    """The model's arguments, as scvi-tools' hub shows them."""
+    return {"kwargs": {}, "non_kwargs": asdict(settings)}
+
+
+class NoManagerError(NotImplementedError, AttributeError):
+    """Also an AttributeError, so that `hasattr` and tab completion pass over it."""
+
+
+def no_manager(name: str) -> Callable[..., NoReturn]:
+    """A stand-in for a method of scvi-tools that works through its `AnnDataManager`."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NoManagerError(
+            f"CplMixVI has no `{name}`, since it uses no AnnDataManager. Pass any AnnData straight "
+            "to its methods, and see its setup with `view_anndata_setup()`."
+        )
+
+    return refuse
 
 
 def device(accelerator: str, index: int | str) -> torch.device:

@@ -78,7 +78,7 @@ def test_markers_match_scanpy_on_all_genes(adata):
     np.testing.assert_allclose(markers.loc["0", "effect_size_rest"][d.index], d, atol=1e-3)
     np.testing.assert_allclose(markers.loc["0", "detected"][d.index], (inside > 0).mean())
     best = model.get_markers(as_dict=True)
-    assert best["0"] == list(d.nlargest(3).index)
+    assert best["0"] == list((d * (1 - outside.mean() / inside.mean()).abs()).nlargest(3).index)
     assert sc.pl.dotplot(logged, best, "cplmix", return_fig=True).dot_size_df.shape == (3, 9)
 
 

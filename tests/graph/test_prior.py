@@ -88,7 +88,7 @@ def test_expected_distance_matches_sampling():
 
 
 def test_pair_correlations_are_symmetric():
-    prior, (a, b) = graph_prior.PairwiseStatePrior(2, 4, 3), torch.randn(2, 6, 4)
+    prior, (a, b) = graph_prior.PairwiseStatePrior(1, 3, 2, 4), torch.randn(2, 6, 4)
     torch.testing.assert_close(prior.correlation(a, b), prior.correlation(b, a))
 
 

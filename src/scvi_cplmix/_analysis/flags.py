@@ -10,6 +10,7 @@ MAX_DOUBLET_MISFIT = 0.2
 ONE_BATCH_SHARE = 0.9
 ONE_BATCH_CHANCE = 1e-3
 LOW_DEPTH = 0.4
+FEW_GENES = 0.6
 HIGH_MITOCHONDRIAL_SHARE = 0.2
 
 
@@ -45,11 +46,13 @@ def from_one_batch(by_batch: np.ndarray) -> np.ndarray:
     return is_lopsided & (overall**sizes < ONE_BATCH_CHANCE)
 
 
-def low_quality(sums: Sums, genes: Genes, depth: np.ndarray, usual_depth: float) -> np.ndarray:
-    """Whether cells have few counts, or many from mitochondria."""
+def low_quality(sums: Sums, genes: Genes, depth: np.ndarray, detected: np.ndarray) -> np.ndarray:
+    """Whether cells have few counts or genes, relative to the usual, or many from mitochondria."""
     mitochondrial = sums.counts[:, genes.mitochondrial].sum(1)
     share = mitochondrial / sums.counts.sum(1).clip(1)
     usual_share = mitochondrial.sum() / sums.counts.sum()
-    return (depth < LOW_DEPTH * usual_depth) | (
-        share > max(HIGH_MITOCHONDRIAL_SHARE, 2 * usual_share)
+    return (
+        (depth < LOW_DEPTH)
+        | (detected < FEW_GENES)
+        | (share > max(HIGH_MITOCHONDRIAL_SHARE, 2 * usual_share))
     )

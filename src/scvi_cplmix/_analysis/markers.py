@@ -34,10 +34,15 @@ def markers(
     columns = {"detected": sums.mean(sums.detected)}
     for side, other in (("rest", sums.rest()), ("nearest", sums.take(nearest))):
         columns[f"effect_size_{side}"] = sums.effect_size(other)
+        columns[f"specificity_{side}"] = sums.specificity(other)
         columns[f"log2_fold_change_{side}"] = sums.log2_fold_change(other)
         columns[f"detected_{side}"] = other.mean(other.detected)
     present = np.flatnonzero(sums.n_cells[:, 0])
-    ranking = columns[f"effect_size_{against}" if len(present) > 1 else "detected"]
+    ranking = (
+        columns[f"effect_size_{against}"] * columns[f"specificity_{against}"]
+        if len(present) > 1
+        else columns["detected"]
+    )
     best = np.argsort(-ranking[present], 1, kind="stable")[:, :n_genes]
     if as_dict:
         return dict(zip(names[present], genes[best].tolist(), strict=True))

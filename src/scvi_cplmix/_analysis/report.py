@@ -7,7 +7,7 @@ from scvi_cplmix._analysis import copies, flags, labels
 from scvi_cplmix._analysis.sums import Sums
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import LEVELS, NO_TYPE
+from scvi_cplmix._fitted.catalogue import LEVELS, NO_TYPE, joined
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._partition.gaps import GAP_BELOW, bridge_densities, softened
 from scvi_cplmix._partition.labels import cross_table
@@ -27,17 +27,23 @@ def type_report(fitted: Fitted, reader: CellReader, level_name: str) -> pd.DataF
     sums = Sums.of(reader.dataset, groups, len(names))
     genes, batches = reader.dataset.genes, reader.layout.batches
     rows, sample = reader.collect(_sample_with_all_types(reader, groups))
-    totals = np.concatenate([c.sum(1) for _, c in reader.dataset.all_genes(rows)])
+    totals, n_genes = np.hstack(
+        [(c.sum(1), np.diff(c.indptr)) for _, c in reader.dataset.all_genes(rows)]
+    )
     votes = copies.votes(fitted, sample, level, pooled=True)
-    measured = pd.DataFrame({"depth": totals, "agreement": copies.agreement(votes)})
+    measured = pd.DataFrame(
+        {"depth": totals, "genes": n_genes, "agreement": copies.agreement(votes)}
+    )
     by_type = measured.groupby(groups[rows])
-    depth = by_type["depth"].median().reindex(range(len(names))).to_numpy()
+    depth, detected = by_type[["depth", "genes"]].median().reindex(range(len(names))).to_numpy().T
     bridges = _bridges(sample, groups[rows], nearest)
     codes = np.zeros_like(groups) if batches is None else batches.codes.astype(int)
     by_batch = np.zeros((len(names), codes.max() + 1))
     np.add.at(by_batch, (groups[groups >= 0], codes[groups >= 0]), 1)
     parents = flags.doublet_parents(sums, depth)
-    above = np.argsort(-sums.effect_size(sums.take(nearest)), 1)[:, :N_PARTING_GENES]
+    above = np.argsort(
+        -sums.effect_size(others := sums.take(nearest)) * sums.specificity(others), 1
+    )[:, :N_PARTING_GENES]
     report = pd.DataFrame(
         {
             "n_cells": sums.n_cells[:, 0],
@@ -51,10 +57,13 @@ def type_report(fitted: Fitted, reader: CellReader, level_name: str) -> pd.DataF
             "parting_genes": [", ".join(map(str, genes.symbols[best])) for best in above],
             "largest_batch_share": by_batch.max(1) / by_batch.sum(1).clip(1),
             "median_depth": depth,
+            "median_genes": detected,
             "doublet": [pair is not None for pair in parents],
             "doublet_of": [" + ".join(names[k] for k in pair or ()) for pair in parents],
             "one_batch": flags.from_one_batch(by_batch),
-            "low_quality": flags.low_quality(sums, genes, depth, np.median(totals)),
+            "low_quality": flags.low_quality(
+                sums, genes, depth / np.median(totals), detected / np.median(n_genes)
+            ),
         },
         pd.Index(names, name="type"),
     )
@@ -82,7 +91,12 @@ def merge_scores(fitted: Fitted) -> pd.DataFrame:
     merged = np.cumprod(scores >= 0).astype(bool) | (n_left >= settings.max_types)
     if settings.n_types is not None:
         merged = n_left >= settings.n_types
-    return pd.DataFrame({"score": scores, "merged": merged}, n_left)
+    types, joins = fitted.types, []
+    name_of = dict(zip(types.categories.tolist(), types.leaf_names, strict=True))
+    for sides in fitted.progress.merge_sides or [([], [])] * len(scores):
+        names = [list(dict.fromkeys(name_of[k] for k in side if k in name_of)) for side in sides]
+        joins.append(" | ".join(map(joined, names)) if all(names) and names[0] != names[1] else "")
+    return pd.DataFrame({"score": scores, "merged": merged, "joins": joins}, n_left)
 
 
 def _sample_with_all_types(reader: CellReader, groups: np.ndarray) -> np.ndarray:

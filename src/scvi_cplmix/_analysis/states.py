@@ -46,9 +46,13 @@ def pooled(
     fitted: Fitted, reader: CellReader, leaves: np.ndarray, posterior: np.ndarray
 ) -> np.ndarray:
     """The posterior of all cells, after linked cells have pulled on each other's means."""
-    if _is_pooled(fitted, reader):
-        posterior[..., 0] = pooled_states(
-            posterior[..., 0], state_spaces(fitted, leaves), reader.layout.graph
+    prior, own = fitted.network.graph_prior, posterior[..., 0]
+    if isinstance(prior, StatePrior) and reader.layout.graph is not None:
+        is_shared = prior.is_shared.cpu()[fitted.types.categories].numpy()[leaves]
+        np.copyto(
+            own,
+            pooled_states(own, state_spaces(fitted, leaves), reader.layout.graph),
+            where=is_shared,
         )
     return posterior
 

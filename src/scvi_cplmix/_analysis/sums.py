@@ -58,6 +58,11 @@ class Sums(NamedTuple):
         variance = (squares[0] - means[0] ** 2 + squares[1] - means[1] ** 2) / 2
         return (means[0] - means[1]) / np.sqrt(variance + VARIANCE_FLOOR)
 
+    def specificity(self, other: "Sums") -> np.ndarray:
+        """From 0, for a gene that the other side has as much of, to 1 for one that it lacks."""
+        own, others = (side.mean(side.logged) for side in (self, other))
+        return np.abs(own - others) / (np.maximum(own, others) + 1e-9)
+
     def log2_fold_change(self, other: "Sums") -> np.ndarray:
         """As scanpy defines it, from the means of log-normalised expression."""
         own, others = (np.expm1(side.mean(side.logged)).clip(0) + 1e-9 for side in (self, other))

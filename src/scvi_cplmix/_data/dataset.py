@@ -94,19 +94,25 @@ class Dataset:
         ):
             raise _changed(f"adata.obsp[{layout.graph_key!r}]")
 
-    def all_genes(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, sparse.csr_array]]:
+    def all_genes(
+        self, rows: np.ndarray, batch_size: int | None = None
+    ) -> Iterator[tuple[np.ndarray, sparse.csr_array]]:
         """Chunks of the sorted `rows`, with their counts of every gene."""
         found = self.layout.survey
-        for part, chunk in read_chunks(found.location.matrix(self.adata), found.gene_columns, rows):
+        for part, chunk in read_chunks(
+            found.location.matrix(self.adata), found.gene_columns, rows, batch_size
+        ):
             if not np.array_equal(fingerprints(chunk), found.fingerprints[part]):
                 raise self._changed_matrix()
             yield part, found.units.to_counts(chunk, part)
 
-    def model_genes(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, sparse.csr_array]]:
+    def model_genes(
+        self, rows: np.ndarray, batch_size: int | None = None
+    ) -> Iterator[tuple[np.ndarray, sparse.csr_array]]:
         """The same, with the model's genes. Those that the data lack are zero."""
         columns = self.layout.columns
         in_order = np.array_equal(columns, np.arange(len(self.genes.names)))
-        for wanted, counts in self.all_genes(rows):
+        for wanted, counts in self.all_genes(rows, batch_size):
             if not in_order:
                 counts.resize(counts.shape[0], counts.shape[1] + 1)  # an empty column at -1
             yield wanted, counts if in_order else counts[:, columns]

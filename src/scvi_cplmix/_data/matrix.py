@@ -60,7 +60,7 @@ def locate(adata: AnnData, layer: str | None, use_raw: bool) -> Location:
 
 
 def read_chunks(
-    matrix: Any, columns: np.ndarray, rows: np.ndarray | None = None
+    matrix: Any, columns: np.ndarray, rows: np.ndarray | None = None, batch_size: int | None = None
 ) -> Iterator[tuple[np.ndarray, sparse.csr_array]]:
     """The sorted `rows` and `columns`, in chunks of float32 CSR with no stored zeros."""
     if isinstance(matrix, CSCDataset):
@@ -72,7 +72,7 @@ def read_chunks(
     n_cells, n_genes = matrix.shape
     rows, step = (
         np.arange(n_cells) if rows is None else rows,
-        min(max(VALUES_PER_CHUNK // max(n_genes, 1), 1), CELLS_PER_CHUNK),
+        min(max(VALUES_PER_CHUNK // max(n_genes, 1), 1), batch_size or CELLS_PER_CHUNK),
     )
     in_memory = isinstance(matrix, np.ndarray) or sparse.issparse(matrix)
     # A file is read in runs of rows, and gives the wanted ones of each.

@@ -29,6 +29,7 @@ class Schema:
     covariates: Covariates
     graph_key: str | None
     has_edges: bool
+    sample_key: str | None
     labels_key: str | None
     unlabeled_category: str | None
     are_counts: bool
@@ -53,6 +54,7 @@ class Schema:
             "continuous_covariate_keys": list(covariates.moments),
             "state_covariate_keys": covariates.state_keys,
             "graph_key": self.graph_key,
+            "sample_key": self.sample_key,
             "labels_key": self.labels_key,
             "unlabeled_category": self.unlabeled_category,
         }

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from scvi_cplmix._config import MIN_CELLS, one_of
 from scvi_cplmix._data import gene_choice
-from scvi_cplmix._data.covariates import Covariates
+from scvi_cplmix._data.covariates import Covariates, categories
 from scvi_cplmix._data.dataset import Dataset, Layout
 from scvi_cplmix._data.graph import read_graph
 from scvi_cplmix._data.known_labels import as_text, read_labels
@@ -49,6 +49,7 @@ def remember(
     units: str | None,
     mask_var: object,
     graph_key: str | None,
+    sample_key: str | None,
     labels_key: str | None,
     unlabeled_category: object,
 ) -> None:
@@ -62,6 +63,8 @@ def remember(
         read_labels(adata, labels_key, unlabeled)
     elif unlabeled is not None:
         raise InputError("`unlabeled_category` needs a `labels_key`.")
+    if sample_key is not None:
+        categories(adata, sample_key)
     design, batches = covariates.design(adata), covariates.batches(adata)
     graph = None if graph_key is None else read_graph(adata, graph_key)
     try:
@@ -82,6 +85,7 @@ def remember(
         gene_symbols=list(genes.symbols),
         covariates=covariates,
         graph_key=graph_key,
+        sample_key=sample_key,
         labels_key=labels_key,
         unlabeled_category=unlabeled,
         has_edges=graph is not None and graph.nnz > 0,

@@ -38,7 +38,9 @@ class Correction(nn.Module):
 
     def __init__(self, covariates: Covariates, n_features: int):
         super().__init__()
-        self.kept, self.blocks = covariates.kept, covariates.blocks
+        self.kept = covariates.kept
+        # A treatment comes first, or the samples within it would take its effect from the state.
+        self.blocks = sorted(covariates.blocks, key=lambda block: not self.kept[block].any())
         n_columns = len(self.kept)
         self.continuous = slice(n_columns - len(covariates.moments), None)
         self.register_buffer("centres", torch.zeros(N_REGIONS, n_features))
@@ -58,6 +60,11 @@ class Correction(nn.Module):
             shared, is_alone[block] = shifts.among_batches(
                 shifts.Populations.of(rest, members[block])
             )
+            if self.kept[block].any() and is_alone[block].all():
+                # With one population there is no evidence, but the user said that this is a state.
+                shared = np.stack(
+                    [rest[rows].sum(0) / max(len(rows), 1) for rows in members[block]]
+                ) - rest.mean(0)
             self.shared_effects[block] = torch.from_numpy(shared)
             is_alone[block] &= len(shared) > 1
         self._fit_regions(features, design, self._without_shared(features, design), self._reach())
@@ -81,8 +88,11 @@ class Correction(nn.Module):
         self.effects[:] = self.shared_effects[:, None]
         n_regions = int(np.clip(len(features) // CELLS_PER_REGION, 1, N_REGIONS))
         self.centres[:n_regions] = _spread_out(corrected, n_regions)
+        schedule = np.geomspace(FIRST_SHARPNESS, SHARPNESS, N_ROUNDS)
+        if self.kept.any():
+            schedule = np.geomspace(FIRST_SHARPNESS / 2, SHARPNESS, 2 * N_ROUNDS)
         # Blurred regions hold all batches, even where a type responds strongly to its batch.
-        for sharpness in np.geomspace(FIRST_SHARPNESS, SHARPNESS, N_ROUNDS):
+        for sharpness in schedule:
             self._soft_kmeans(corrected)
             corrected = self._measure(
                 features, design, self._membership(corrected, sharpness), reach
@@ -100,7 +110,8 @@ class Correction(nn.Module):
         sizes = self.shared_effects.norm(dim=1).numpy()
         for block in self.blocks:
             sizes[block] = sizes[block].clip(np.median(sizes[block]))
-        return REACH * sizes
+        # A treatment may act on one type alone.
+        return np.where(self.kept, np.float32(1e9), REACH * sizes)
 
     def _measure(
         self, features: Tensor, design: sparse.csr_array, membership: Tensor, reach: np.ndarray
@@ -184,9 +195,13 @@ class Correction(nn.Module):
         found[:-1] = torch.from_numpy(shift)
         return found
 
+    def effect_of(self, column: int, corrected: Tensor) -> Tensor:
+        """What one level would add to cells."""
+        return self._membership(corrected) @ self.effects[column]
+
     def with_levels(self, covariates: Covariates, moves: Tensor) -> "Correction":
         """A copy with more batches, each moved by one of the `moves`. `covariates` list them last."""
-        wider, end = Correction(covariates, moves.shape[1]), self.blocks[0].stop
+        wider, end = Correction(covariates, moves.shape[1]), covariates.blocks[0].stop - len(moves)
         wider.centres, n_regions = self.centres, len(self.centres)
         new = {
             "shared_effects": moves,

@@ -83,6 +83,10 @@ class Modality(nn.Module):
         """The part of the type features that the projection can turn back into genes."""
         return (type_features / self.scale)[:, : self.projection.n_features]
 
+    def offsets(self, cells: Cells) -> Tensor:
+        """What the correction took from the state features."""
+        return self.projected(cells.type_features) + cells.effects - cells.state_features
+
     def corrected_expression(
         self, counts: Tensor, effects: Tensor, missing: Tensor | None = None
     ) -> Tensor:

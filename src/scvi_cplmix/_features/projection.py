@@ -9,6 +9,8 @@ CELLS_PER_COMPONENT = 150
 GENES_PER_COMPONENT = 4
 OVERSAMPLING = 20
 N_POWER_STEPS = 4
+RATE_FLOOR = 0.25
+LARGEST_EXPRESSION = 30
 SCALE_FLOOR = 0.05
 
 
@@ -74,7 +76,12 @@ class Projection(nn.Module):
 
     def to_expression(self, features: Tensor) -> Tensor:
         """The log-normalised expression that `features` stand for."""
-        return features.clamp_min(0)
+        return features.clamp(0, LARGEST_EXPRESSION)
+
+    def to_rates(self, features: Tensor) -> Tensor:
+        """The genes' shares of a cell that `features` stand for, with a floor that damps noise."""
+        rates = self.to_expression(features).expm1_().add_(RATE_FLOOR)
+        return rates.div_(rates.sum(1, keepdim=True))
 
     def share_of(self, expression: Tensor, genes: Tensor) -> Tensor:
         """What some genes, whose `expression` is given, add to the features."""
@@ -128,4 +135,4 @@ class PrincipalComponents(Projection):
 
     def to_expression(self, features: Tensor) -> Tensor:
         """The log-normalised expression that `features` stand for."""
-        return (self.mean + features @ self.readout).clamp_min(0)
+        return (self.mean + features @ self.readout).clamp_(0, LARGEST_EXPRESSION)

@@ -8,6 +8,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from scvi_cplmix._config import whole_number
 from scvi_cplmix._data.dataset import Dataset
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.modality import Modality
@@ -24,12 +25,19 @@ class CellReader:
     """The features of a dataset's cells. Cells with no counts in the model's genes are left out."""
 
     def __init__(
-        self, rna: Modality, dataset: Dataset, *, smooth: bool, unmeasured: np.ndarray | None = None
+        self,
+        rna: Modality,
+        dataset: Dataset,
+        *,
+        smooth: bool,
+        unmeasured: np.ndarray | None = None,
+        batch_size: int | None = None,
     ):
         self.rna, self.dataset, self.layout = rna, dataset, dataset.layout
         self.is_smoothed = smooth and self.layout.graph is not None
         missing = self.layout.columns < 0 if unmeasured is None else unmeasured
         self.missing = torch.from_numpy(missing) if missing.any() else None
+        self.batch_size = batch_size and whole_number("batch_size", batch_size, 1)
         self.has_reported_empty_cells = False
 
     def training_rows(self) -> np.ndarray:
@@ -45,7 +53,7 @@ class CellReader:
 
     def count_chunks(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
         """The same, dense and a chunk at a time."""
-        for wanted, counts in self.dataset.model_genes(rows):
+        for wanted, counts in self.dataset.model_genes(rows, self.batch_size):
             filled = np.diff(counts.indptr) > 0
             yield (
                 wanted[filled],

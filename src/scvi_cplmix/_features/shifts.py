@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 N_POPULATIONS = 16
-CELLS_PER_POPULATION = 8
+CELLS_PER_POPULATION = 16
 N_ANCHORS = 12
 """Every batch is compared with this many of the largest."""
 CELLS_FOR_A_VOTE = 5
@@ -18,11 +18,11 @@ DISTANT = 0.5
 """The squared distance between two populations, over the variance within one."""
 SLACK = 0.25
 """Slices of one population lie this close, so each of them may match."""
-ALIKE = 0.7
+ALIKE = 0.6
 """How well the way from one population to another must agree in two batches."""
-RECURRING = 0.2
+RECURRING = 0.25
 """The share of the deviations between two batches that must recur."""
-MIN_EXPLAINED, CLEARLY_EXPLAINED = 0.15, 0.7
+MIN_EXPLAINED, CLEARLY_EXPLAINED = 0.15, 1.3
 """The spread of the matched populations, over the variance within one."""
 N_ROUNDS = 5
 

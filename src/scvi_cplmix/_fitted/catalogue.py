@@ -134,7 +134,7 @@ class Catalogue:
         group = torch.from_numpy(consensus.cut(self._type_distances(), n_groups))
         sizes = group_sums(self.default.sums(self.summaries.sizes), group, n_groups)
         order = sizes.argsort(stable=True, descending=True)
-        names = [_joined([self.names[k] for k in (group == g).nonzero()[:, 0]]) for g in order]
+        names = [joined([self.names[k] for k in (group == g).nonzero()[:, 0]]) for g in order]
         places = torch.cat([order.argsort()[group], torch.tensor([NO_TYPE])])
         return Level(distinct(names), places[self.default.of_leaf])
 
@@ -150,7 +150,7 @@ class Catalogue:
         for place, g in enumerate(dict.fromkeys(group)):
             members, name = kept[group == g], self.leaf_names[kept[group == g][0]]
             is_whole = len(members) == (types == types[members[0]]).sum()
-            names.append(name if is_whole else _joined([f"{name}.{k}" for k in rank[group == g]]))
+            names.append(name if is_whole else joined([f"{name}.{k}" for k in rank[group == g]]))
             of_leaf[members] = place
         return Level(distinct(names), of_leaf)
 
@@ -165,6 +165,7 @@ def distinct(names: list[str]) -> list[str]:
     return list(result)
 
 
-def _joined(names: list[str]) -> str:
+def joined(names: list[str]) -> str:
+    """One name for a group of types."""
     n_more = len(names) - N_NAMES_IN_LABEL
     return "+".join(names[:N_NAMES_IN_LABEL]) + f" and {n_more} more" * (n_more > 0)

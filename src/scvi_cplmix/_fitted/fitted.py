@@ -69,7 +69,7 @@ class Fitted:
         """Where the mixture is."""
         return self.mixture.prior_logits.device
 
-    def reader(self, dataset: Dataset) -> CellReader:
+    def reader(self, dataset: Dataset, batch_size: int | None = None) -> CellReader:
         """The cells of a dataset, as this model sees them."""
         smooth = isinstance(self.network.graph_prior, TypePrior)
         missing = (
@@ -77,7 +77,9 @@ class Fitted:
             if self.catalogue is None
             else unmeasured(dataset, self.catalogue.summaries.shares.numpy())
         )
-        return CellReader(self.network.rna, dataset, smooth=smooth, unmeasured=missing)
+        return CellReader(
+            self.network.rna, dataset, smooth=smooth, unmeasured=missing, batch_size=batch_size
+        )
 
     def probabilities(self, cells: Cells) -> Tensor:
         """Cells by leaves."""

@@ -36,7 +36,9 @@ class Network(nn.Module):
         with seeded(settings.seed):
             arms = LinearArms(*sizes, n_features) if recipe.arms == "linear" else DenseArms(*sizes)
             self.mixture = Mixture(arms, AUGMENTERS[recipe.augmenter](n_type_features), recipe)
-            self.graph_prior = _graph_prior(settings, n_features) if self.has_edges else None
+            self.graph_prior = (
+                _graph_prior(settings, n_types, n_features) if self.has_edges else None
+            )
         self.eval()
 
     def restore(self, weights: dict[str, Tensor]) -> None:
@@ -57,7 +59,7 @@ class Network(nn.Module):
                 part.to(device)
 
 
-def _graph_prior(settings: Settings, n_features: int) -> GraphPrior:
+def _graph_prior(settings: Settings, n_types: int, n_features: int) -> GraphPrior:
     if settings.graph_prior == "state_pairwise":
-        return PairwiseStatePrior(settings.n_arms, n_features, settings.n_states)
-    return TypePrior() if settings.graph_prior == "type" else StatePrior()
+        return PairwiseStatePrior(n_types, settings.n_states, settings.n_arms, n_features)
+    return TypePrior() if settings.graph_prior == "type" else StatePrior(n_types, settings.n_states)

@@ -5,6 +5,8 @@ from uuid import uuid4
 
 import pandas as pd
 
+SCVI_NAMES = {"loss_train": "train_loss"}
+
 
 @dataclass
 class Progress:
@@ -18,6 +20,8 @@ class Progress:
     """Tells the cells that training started on from any others. It is empty until then."""
     merge_scores: list[float] = field(default_factory=list)
     """The score of each merge, from the clusters down to one type. Above 0 it is made by default."""
+    merge_sides: list[list[list[int]]] = field(default_factory=list)
+    """For each merge, the categories on either side."""
     n_types_wanted: int = 0
     """The number of types that the data asked for, before any ceiling."""
     history: list[dict[str, float]] = field(default_factory=list)
@@ -37,5 +41,5 @@ class Progress:
         if not self.history:
             return {}
         table = pd.DataFrame(self.history).set_index("step")
-        table = table.rename(columns={"loss_train": "train_loss"})
+        table = table.rename(columns=SCVI_NAMES)
         return {name: table[[name]].dropna() for name in table}

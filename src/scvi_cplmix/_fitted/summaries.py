@@ -41,6 +41,8 @@ class Summaries:
     """The median squared error with which the leaf's cells are reconstructed."""
     shares: Tensor
     """Each gene's mean share of a cell's counts."""
+    decoded_rates: Tensor
+    """The same of what the cells decode to. The ratio of the two calibrates the count model."""
     expression: Tensor
     """The mean log-normalised expression, less the effects of covariates."""
     misfits: Tensor
@@ -69,12 +71,13 @@ class Summaries:
             torch.ones(n_leaves),
             torch.zeros(n_leaves, 2),
         )
-        shares, means = torch.zeros(2, n_leaves, counts.shape[1])
+        shares, rates, means = torch.zeros(3, n_leaves, counts.shape[1])
         for leaf in leaves.unique():
             rows = (leaves == leaf).nonzero()[:, 0]
             own, log_depth = torch.from_numpy(counts[rows.numpy()].toarray()), cells.log_depth[rows]
             expression = rna.corrected_expression(own, cells.effects[rows], missing)
             shares[leaf], means[leaf] = (-log_depth).exp() @ own / len(rows), expression.mean(0)
+            rates[leaf] = rna.projection.to_rates(decoded[rows] + rna.offsets(cells.take(rows))).mean(0)
             misfit = (
                 expression.sub_(means[leaf]).square_().sum(1) * len(rows) / max(len(rows) - 1, 1)
             )
@@ -88,6 +91,7 @@ class Summaries:
             centres=group_means(cells.type_features, leaves, n_leaves),
             decoded_centres=group_means(decoded, leaves, n_leaves),
             decoded_steps=steps,
+            decoded_rates=rates,
             errors=errors.clamp_min(1e-6),
             shares=shares,
             expression=means,

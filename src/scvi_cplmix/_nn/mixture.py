@@ -25,6 +25,8 @@ class Objective(NamedTuple):
     """Its parts before weighting, and the share of cells on which the arms agree."""
     log_types: Tensor
     """log q(c|x) of what each arm reconstructs, stacked on that of its copy."""
+    per_cell: dict[str, Tensor]
+    """The terms of the evidence bound, as the arms' mean for each cell."""
 
 
 class Mixture(nn.Module):
@@ -72,8 +74,9 @@ class Mixture(nn.Module):
             "kl_state": state_divergence(posterior),
             "kl_type": type_divergence(log_types, log_prior)[..., None],
         }
-        terms = {name: term.sum(-1).mean() for name, term in per_arm.items()}
-        terms["elbo"] = torch.stack(list(terms.values())).sum()
+        per_cell = {name: term.sum(-1).mean(0) for name, term in per_arm.items()}
+        per_cell["elbo"] = torch.stack(list(per_cell.values())).sum(0)
+        terms = {name: term.mean() for name, term in per_cell.items()}
         loss = self.elbo_weight * terms["elbo"]
         if self.arms.n_arms > 1:
             first, second = arm_pairs(on_copies.log_types)
@@ -81,16 +84,20 @@ class Mixture(nn.Module):
             terms["coupling"] = distance.mean()
             terms["agreement"] = (first.argmax(-1) == second.argmax(-1)).float().mean()
             loss = loss + recipe.coupling_weight * len(distance) * terms["coupling"]
-        return Objective(loss, terms, torch.stack([log_types, on_copies.log_types]))
+        return Objective(loss, terms, torch.stack([log_types, on_copies.log_types]), per_cell)
 
     def evidence_loss(self, cells: Cells) -> Tensor:
-        """The mean negative evidence bound of `cells`, with no augmentation."""
+        """The mean negative evidence bound of `cells`."""
+        return self.loss_terms(cells, "elbo").mean()
+
+    def loss_terms(self, cells: Cells, name: str) -> Tensor:
+        """One term of each cell's negative evidence bound, with no augmentation."""
 
         def of_chunk(part: Cells) -> Tensor:
             itself = part.type_features.expand(self.arms.n_arms, -1, -1)
-            return self(part, itself).terms["elbo"].expand(part.n_cells)
+            return self(part, itself).per_cell[name]
 
-        return self.in_chunks(of_chunk, cells).mean()
+        return self.in_chunks(of_chunk, cells)
 
     def type_probabilities(self, cells: Cells) -> Tensor:
         """q(c|x) averaged over the arms, ``(n_cells, n_types)``."""

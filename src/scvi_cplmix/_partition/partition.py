@@ -48,6 +48,8 @@ class Partition:
     """The user's name of each type, if it has one."""
     merge_scores: list[float]
     """From the clusters that the arms share down to one type."""
+    merge_sides: list[list[list[int]]]
+    """For each merge, the types on either side."""
     n_types_wanted: int
     """The number of types that the data asked for, before any ceiling."""
 
@@ -148,6 +150,10 @@ def describe(
         # Where an arm has no cluster for a type, or no border was found, it takes the consensus.
         votes.append(np.where(np.isin(types, vote) & follows_tree, vote, types))
         repeats += cross_table(cuts[1], types).argmax(1)[cuts[1]] == types
+    merges = consensus.linkage(-tree.scores.clip(max=consensus.SUREST))
+    members = [[int(k)] for k in cross_table(tree.labels, types).argmax(1)]
+    for pair in merges[:, :2].astype(int):
+        members.append(sorted({*members[pair[0]], *members[pair[1]]}))
     return Partition(
         types=types,
         leaves=leaves,
@@ -158,7 +164,8 @@ def describe(
         repeats=repeats / len(own),
         pinned=np.full(len(types), -1),
         names=[None] * (types.max() + 1),
-        merge_scores=(-consensus.linkage(-tree.scores.clip(max=consensus.SUREST))[:, 2]).tolist(),
+        merge_scores=(-merges[:, 2]).tolist(),
+        merge_sides=[[members[int(k)] for k in pair] for pair in merges[:, :2]],
         n_types_wanted=n_wanted,
     )
 

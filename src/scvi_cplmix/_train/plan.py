@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._fitted.progress import SCVI_NAMES
 from scvi_cplmix._seeding import reseed
 from scvi_cplmix._train.schedule import Schedule
 
@@ -53,7 +54,10 @@ class Plan(LightningModule):
 
     def configure_optimizers(self) -> Any:
         """Adam, on the schedule's schedule."""
-        optimizer, scheduler = self.schedule.optimizer(self.learning_rate)
+        # Under mixed precision, Lightning cannot clip the gradients of a fused optimiser.
+        optimizer, scheduler = self.schedule.optimizer(
+            self.learning_rate, fused=not self.trainer.gradient_clip_val
+        )
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     def on_train_start(self) -> None:
@@ -93,6 +97,7 @@ class Plan(LightningModule):
         logged = dict(zip(row, means, strict=True))
         logged |= {"step": progress.steps_done, "n_types": self.mixture.arms.n_types}
         progress.history.append(logged)
+        self.log_dict({SCVI_NAMES.get(name, name): float(value) for name, value in logged.items()})
         self.bar.set_postfix(
             types=logged["n_types"], agreement=f"{logged.get('agreement_train', 1):.0%}"
         )
@@ -104,7 +109,9 @@ class Plan(LightningModule):
             self.after_epoch()
 
     def on_train_end(self) -> None:
-        """Close the progress bar."""
+        """Close the progress bar. A run that a callback ended has no steps left."""
+        if self.trainer.should_stop:
+            self.schedule.progress.steps_planned = self.schedule.progress.steps_done
         self.bar.close()
 
     def _has_converged(self, logged: dict[str, float]) -> bool:

@@ -18,7 +18,7 @@ from scvi_cplmix._data.dataset import Dataset
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Network
-from scvi_cplmix._graph.prior import Links, StatePrior
+from scvi_cplmix._graph.prior import HELD_OUT_SHARE, Links, StatePrior
 from scvi_cplmix._messages import logger, warn
 from scvi_cplmix._partition.evidence import N_CANDIDATES
 from scvi_cplmix._partition.neighbours import nearest_neighbours
@@ -89,6 +89,8 @@ def train(
                 )
         finally:
             fitted.network.eval().move(trainer.strategy.root_device)
+            if schedule.links is not None and isinstance(schedule.graph_prior, StatePrior):
+                schedule.graph_prior.judge(fitted.mixture, schedule.links)
             deliver(fitted := catalogued(fitted, sample, partition, reader))
     if trainer.is_global_zero:
         _report(fitted)
@@ -118,6 +120,7 @@ def _prepare(
                 partition.merge_scores,
                 partition.n_types_wanted,
             )
+            progress.merge_sides = partition.merge_sides
             targets, labels = torch.from_numpy(partition.targets), torch.from_numpy(partition.types)
             network.build(len(partition.names))
             network.mixture.initialise(sample.cells, labels, targets)
@@ -148,7 +151,7 @@ def _links(reader: CellReader) -> Links | None:
 
     rows, cells = reader.collect(np.arange(reader.dataset.n_cells))
     weights = forest_weights(reader.layout.graph[rows][:, rows])
-    return Links(cells, weights) if weights.nnz else None
+    return Links(cells, weights, HELD_OUT_SHARE) if weights.nnz else None
 
 
 def _report(fitted: Fitted) -> None:
@@ -183,5 +186,5 @@ class _Checkpoints:
     def __call__(self) -> None:
         if time.monotonic() >= self.due or not self.fitted.progress.steps_left:
             usable = catalogued(self.fitted, self.sample, self.partition, None)
-            _saving.save(usable, self.folder, "", True, None, {})
+            _saving.save(usable, self.folder, "", True, None, {}, {})
             self.due = time.monotonic() + SECONDS_PER_CHECKPOINT

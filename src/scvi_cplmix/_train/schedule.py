@@ -64,7 +64,7 @@ class Schedule:
         self.teaching_weights = self.teaching_weights.to(device)
         self.targets = None if self.targets is None else self.targets.to(device)
 
-    def optimizer(self, learning_rate: float) -> tuple[Adam, LambdaLR]:
+    def optimizer(self, learning_rate: float, *, fused: bool = True) -> tuple[Adam, LambdaLR]:
         """Adam and its schedule. What a guided start leaves far from its goal learns faster."""
         mixture, paces = self.mixture, {}
         if mixture.recipe.guided:
@@ -78,7 +78,7 @@ class Schedule:
             }
             for pace in sorted({1, *paces.values()})
         ]
-        adam = Adam(groups, learning_rate, fused=True)
+        adam = Adam(groups, learning_rate, fused=fused)
         return adam, LambdaLR(adam, lambda _: self._learning_rate_factor())
 
     def run(self, learning_rate: float) -> None:
@@ -108,7 +108,7 @@ class Schedule:
             copies = cells.type_features.expand(mixture.arms.n_arms, -1, -1)
         else:
             copies = mixture.augmenter.sample(cells.type_features, mixture.arms.n_arms)
-        loss, terms, log_types = mixture(cells, copies)
+        loss, terms, log_types, _ = mixture(cells, copies)
         loss = loss + sum(teaching.values())
         if self.targets is not None:
             wanted = self.targets[:, rows].expand(len(log_types), -1, -1)

@@ -5,12 +5,14 @@ axes, or one for each panel.
 """
 
 from scvi_cplmix.pl._augmenter import augmenter
+from scvi_cplmix.pl._changes import changes
 from scvi_cplmix.pl._states import states, traversal
 from scvi_cplmix.pl._training import history, merges
 from scvi_cplmix.pl._types import compare, consensus, taxonomy
 
 __all__ = [
     "augmenter",
+    "changes",
     "compare",
     "consensus",
     "history",

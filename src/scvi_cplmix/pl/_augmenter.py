@@ -57,7 +57,8 @@ def augmenter(
     moved.set(title="Distance from a cell to a …", yticks=[])
     moved.legend(frameon=False)
 
-    decoded = model.get_normalized_expression(adata, shown).dropna()
+    depth = float(model.module.network.rna.projection.target)
+    decoded = np.log1p(model.get_normalized_expression(adata, shown, library_size=depth)).dropna()
     copied = model.get_augmented_expression(adata, shown).dropna()
     genes = decoded.std().nlargest(N_PROFILE_GENES).index
     order = decoded[genes].iloc[0].sort_values().index

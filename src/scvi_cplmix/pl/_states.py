@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 import scanpy as sc
 from anndata import AnnData
@@ -25,7 +26,7 @@ def states(
     ax: Axes | None = None,
     show: bool | None = None,
 ) -> Axes | None:
-    """One type's cells on two of its state `axes`, coloured by the `obs` column `color`.
+    """One type's cells on two of its state `axes`, coloured by a column of `obs` or by a gene.
 
     Examples
     --------
@@ -39,7 +40,13 @@ def states(
         raise InputError(f"`axes` must be below {len(table)}, the number of states, not {axes}.")
     obs = pd.DataFrame(index=map(str, range(inside.sum())))
     if color is not None:
-        obs["color"] = obs_column(model.adata if adata is None else adata, color).array[inside]
+        data = model.adata if adata is None else adata
+        is_gene = color not in data.obs.columns
+        obs["color"] = (
+            model.get_state_expression(cell_type, adata=adata, genes=color).to_numpy()[:, 0]
+            if is_gene
+            else obs_column(data, color).array[inside]
+        )
     cells = AnnData(obs=obs, obsm={"state": model.get_state(adata)[inside][:, list(axes)]})
     drawn = panel(ax, (5, 4))
     sc.pl.embedding(
@@ -64,13 +71,15 @@ def traversal(
     axis: int = 0,
     genes: str | Sequence[str] | None = None,
     *,
+    groupby: str | None = None,
     adata: AnnData | None = None,
     ax: Sequence[Axes] | None = None,
     show: bool | None = None,
 ) -> list[Axes] | None:
     """Decoded expression along a state axis over the observed cells, with a panel for each gene.
 
-    By default it shows the six genes that change most, relative to their spread.
+    By default it shows the six genes that change most, relative to their spread. With
+    `groupby`, the cells of each group have their own colour and their own line of binned means.
 
     Examples
     --------
@@ -80,12 +89,23 @@ def traversal(
     observed = model.get_state_expression(cell_type, axis, adata=adata)
     change = (decoded.iloc[-1] - decoded.iloc[0]).abs() / (observed.std(ddof=0) + 0.1)
     names = as_list(genes) or list(change.nlargest(N_GENES).index)
-    if unknown := [name for name in names if name not in decoded]:
-        raise InputError(f"The model does not read {examples(unknown)}. Add them with `mask_var`.")
-    axes, color = panels(ax, len(names)), model.type_colors[str(cell_type)]
-    for name, drawn in zip(names, axes, strict=True):
-        drawn.scatter(observed.index, observed[name], 5, color, alpha=0.4, lw=0, label="observed")
-        drawn.plot(decoded[name], color="black", label="decoded")
+    observed = (
+        model.get_state_expression(cell_type, axis, adata=adata, genes=names)
+        if genes
+        else observed[names]
+    )
+    axes, groups = panels(ax, len(names)), np.full(len(observed), "observed")
+    if groupby is not None:
+        inside = (model.get_cell_type_assignments(adata) == str(cell_type)).to_numpy()
+        groups = obs_column(model.adata if adata is None else adata, groupby).to_numpy(str)[inside]
+    for (gene, values), name, drawn in zip(observed.items(), names, axes, strict=True):
+        for k, (group, own) in enumerate(values.groupby(groups)):
+            color = model.type_colors[str(cell_type)] if groupby is None else f"C{k}"
+            drawn.scatter(own.index, own, 5, color, alpha=0.4, lw=0, label=literal(group))
+            if groupby is not None:
+                drawn.plot(own.groupby((2 * own.index.to_numpy()).round() / 2).mean(), color=color)
+        if gene in decoded:
+            drawn.plot(decoded[gene], color="black", label="decoded")
         drawn.set(title=literal(name), xlabel=f"State {axis}")
     axes[0].set_ylabel("Log expression")
     axes[0].legend(frameon=False, markerscale=2)

@@ -7,8 +7,9 @@ from matplotlib.ticker import MaxNLocator
 
 from scvi_cplmix._messages import InputError
 from scvi_cplmix._model import CplMixVI
-from scvi_cplmix.pl._canvas import finish, panel, panels
+from scvi_cplmix.pl._canvas import finish, literal, panel, panels
 
+N_NAMED = 8
 CURVES = {"elbo": "Negative evidence bound", "agreement": "Arms' agreement", "n_types": "Types"}
 
 
@@ -16,8 +17,6 @@ def history(
     model: CplMixVI, *, ax: Sequence[Axes] | None = None, show: bool | None = None
 ) -> list[Axes] | None:
     """The evidence bound, the arms' agreement and the number of types, by step, in three panels.
-
-    The bound worsens halfway, when clusters merge: fewer types fit the cells less closely.
 
     Examples
     --------
@@ -39,7 +38,8 @@ def history(
 def merges(model: CplMixVI, *, ax: Axes | None = None, show: bool | None = None) -> Axes | None:
     """How the number of types was chosen: the score of each merge, and where merging stopped.
 
-    Open points close to the line are the merges that could have gone either way.
+    Open points close to the line are the merges that could have gone either way. They bear the
+    names of the types that they would join.
 
     Examples
     --------
@@ -53,6 +53,15 @@ def merges(model: CplMixVI, *, ax: Axes | None = None, show: bool | None = None)
     for merged, face, label in ((True, "C0", "merged"), (False, "white", "kept apart")):
         scores = table.loc[table["merged"] == merged, "score"]
         drawn.scatter(scores.index, scores, s=18, facecolor=face, edgecolor="C0", label=label)
+    for n_left, row in table[~table["merged"] & (table["joins"] != "")].head(N_NAMED).iterrows():
+        drawn.annotate(
+            literal(row["joins"]),
+            (n_left, row["score"]),
+            (4, 3),
+            textcoords="offset points",
+            size=7,
+            rotation=40,
+        )
     drawn.axhline(0, color="0.3", linestyle="--", label="default threshold")
     drawn.set(xlabel="Groups left after the merge", ylabel="Merge score")
     drawn.set_title(f"{len(model.type_names)} types")

@@ -12,6 +12,8 @@ from scvi_cplmix.pl._canvas import finish, label_ticks, literal, panel, room_for
 
 MAX_CATEGORIES = 300
 N_BINS = 10
+INCHES_PER_COUNT = 0.3
+MIN_SHARE_SHOWN = 0.005
 
 
 def taxonomy(model: CplMixVI, *, ax: Axes | None = None, show: bool | None = None) -> Axes | None:
@@ -28,7 +30,7 @@ def taxonomy(model: CplMixVI, *, ax: Axes | None = None, show: bool | None = Non
         for places, heights in zip(tree["icoord"], tree["dcoord"], strict=True):
             drawn.plot(heights, (np.array(places) - 5) / 10, color="0.3", linewidth=1)
     label_ticks(drawn.yaxis, names, model.type_colors)
-    drawn.set(xlabel="Height", xlim=(0, None), ylim=(len(names) - 0.5, -0.5))
+    drawn.set(xlabel="Height in the tree", xlim=(0, None), ylim=(len(names) - 0.5, -0.5))
     drawn.spines[["top", "right", "left"]].set_visible(False)
     drawn.grid(False)
     return finish(drawn, ax, show)
@@ -65,6 +67,8 @@ def compare(
 ) -> Axes | None:
     """What each type is made of, by the `obs` column `key`. Numbers are cut at their deciles.
 
+    Colour shows the share of the type, and text the number of cells.
+
     Examples
     --------
     >>> scvi_cplmix.pl.compare(model, "leiden")
@@ -76,12 +80,17 @@ def compare(
     )
     if is_quantity:
         column = pd.qcut(column.astype(float), N_BINS, duplicates="drop")
-    table = pd.crosstab(types.array, column.array, normalize="index")
+    counts = pd.crosstab(types.array, column.array)
+    table = counts.div(counts.sum(axis=1), axis=0)
     table = table.loc[[name for name in _in_tree_order(model) if name in table.index]]
     if not is_quantity:
         table = table[table.sum().nlargest(MAX_CATEGORIES).index]
         table = table.iloc[:, table.to_numpy().argmax(0).argsort(kind="stable")]
-    drawn = _heatmap(table, ax, "Share of the type")
+    drawn = _heatmap(table, ax, "Share of the type", INCHES_PER_COUNT)
+    counts = counts.loc[table.index, table.columns].to_numpy()
+    for row, place in zip(*np.nonzero(table.to_numpy() >= MIN_SHARE_SHOWN), strict=True):
+        color = "white" if table.iloc[row, place] > 0.5 else "black"
+        drawn.text(place, row, counts[row, place], ha="center", va="center", size=6, color=color)
     label_ticks(drawn.xaxis, table.columns, rotation=90)
     label_ticks(drawn.yaxis, table.index, model.type_colors)
     drawn.set(xlabel=literal(key), ylabel="Type")
@@ -93,8 +102,14 @@ def _in_tree_order(model: CplMixVI) -> list[str]:
     return [names[k] for k in hierarchy.leaves_list(linkage)] if len(linkage) else names
 
 
-def _heatmap(table: pd.DataFrame, ax: Axes | None, meaning: str) -> Axes:
-    drawn = panel(ax, (room_for(table.shape[1]) + 1.5, room_for(table.shape[0]) + 0.8))
+def _heatmap(table: pd.DataFrame, ax: Axes | None, meaning: str, per_column: float = 0) -> Axes:
+    drawn = panel(
+        ax,
+        (
+            max(room_for(table.shape[1]), per_column * table.shape[1]) + 1.5,
+            room_for(table.shape[0]) + 0.8,
+        ),
+    )
     image = drawn.imshow(table, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
     drawn.figure.colorbar(image, ax=drawn, label=meaning, shrink=min(3 / room_for(len(table)), 1))
     drawn.grid(False)
