@@ -22,7 +22,6 @@ from scvi_cplmix._nn.layers import arm_layers
 from scvi_cplmix._nn.linear_arms import TypeEncoder
 from scvi_cplmix._nn.mixture import Mixture
 from scvi_cplmix._partition import evidence, partition
-from scvi_cplmix._partition.gaps import softened
 from scvi_cplmix._partition.merging import RULE
 from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._train.schedule import Schedule
@@ -120,9 +119,7 @@ def _fit(mixture: Mixture, images: Images, embed: Embed, n_epochs: float) -> Tra
         arms = evidence.gather(
             [cells.type_features] * len(unseen), unseen, neighbours, None, None, 2 * images.n_types
         )
-        found = partition.decide(
-            arms, softened(cells.type_features), RULE, images.n_types, images.n_types
-        )
+        found = partition.decide(arms, cells.type_features, RULE, images.n_types, images.n_types)
         targets = torch.from_numpy(found.targets[:n_arms])
         mixture.initialise(cells, torch.from_numpy(found.types), targets)
     Schedule(mixture, cells, progress, recipe.batch_size, targets, neighbours).run(

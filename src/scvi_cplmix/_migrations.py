@@ -25,6 +25,7 @@ def _from_1(weights: Weights, saved: dict[str, Any]) -> None:
     saved["has_data_"] = True
     unknown = [""] * len(schema["genes"])
     schema |= dict.fromkeys(("units", "sample_key", "labels_key", "unlabeled_category"))
+    schema |= {"modalities": {}, "modality_features": {}, "rna_key": "rna"}
     schema |= {"gene_ids": unknown, "gene_symbols": unknown}
     unique = torch.cat([weights["mixture.fixed_noise"].ravel(), weights["rna.projection.mean"]])
     progress["model_id"] = sha256(unique.numpy().tobytes()).hexdigest()

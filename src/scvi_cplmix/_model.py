@@ -1,6 +1,7 @@
 """`CplMixVI`: the signatures and their documentation. The work is done in the folders."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from pprint import pprint
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 from anndata import AnnData, read_h5ad
+from mudata import MuData
 from numpy.typing import ArrayLike
 from scvi.model.base import BaseModelClass
 
@@ -25,6 +27,7 @@ from scvi_cplmix._analysis import (
     labels,
     markers,
     matching,
+    modalities,
     naming,
     pseudobulk,
     report,
@@ -35,6 +38,7 @@ from scvi_cplmix._config import Recipe, Settings
 from scvi_cplmix._data import setup
 from scvi_cplmix._data.covariates import Covariates, Keys
 from scvi_cplmix._data.dataset import Dataset
+from scvi_cplmix._data.schema import require_anndata
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError
@@ -108,6 +112,7 @@ class CplMixVI(BaseModelClass):
         graph_key: str | None = None,
         use_raw: bool = False,
         units: str | None = None,
+        modality_keys: Mapping[str, str] | None = None,
         sample_key: str | None = None,
         labels_key: str | None = None,
         unlabeled_category: str | int | None = None,
@@ -135,6 +140,10 @@ class CplMixVI(BaseModelClass):
             What the values are, if they cannot be told: ``"counts"``, or normalised values that are
             ``"linear"``, ``"log1p"``, ``"log2"``, ``"log10"``, ``"sqrt"``, ``"arcsinh"`` or
             ``"log1p_twice"``.
+        modality_keys
+            Further measurements of the cells: from a key of `obsm` to its kind, ``"protein"`` or
+            ``"peaks"`` for counts, or ``"continuous"``. If `obsm` lacks the key ``"protein"`` or
+            ``"peaks"``, it means the features that `var` marks as such.
         sample_key
             The column of `obs` that names the biological replicate: the unit of every test.
         labels_key, unlabeled_category
@@ -145,6 +154,7 @@ class CplMixVI(BaseModelClass):
         --------
         >>> CplMixVI.setup_anndata(adata, batch_key="donor", state_covariate_keys="condition")
         """
+        require_anndata(adata)
         setup.forget(adata)
         covariates = Covariates.learn(
             adata,
@@ -161,9 +171,45 @@ class CplMixVI(BaseModelClass):
             units=units,
             mask_var=mask_var,
             graph_key=graph_key,
+            modality_keys=modality_keys,
             sample_key=sample_key,
             labels_key=labels_key,
             unlabeled_category=unlabeled_category,
+        )
+
+    @classmethod
+    def setup_mudata(
+        cls,
+        mdata: MuData,
+        modality_keys: Mapping[str, str] | None = None,
+        *,
+        rna_key: str | None = None,
+        layer: str | None = None,
+        **options: Any,
+    ) -> None:
+        """:meth:`setup_anndata` for a MuData. Modalities may hold other cells, in any order.
+
+        Parameters
+        ----------
+        mdata
+            It is not changed. All methods take such a MuData in place of an AnnData.
+        modality_keys
+            From a modality to its kind. By default all are used, and names such as ``"prot"``,
+            ``"adt"`` or ``"atac"`` tell their kinds.
+        rna_key
+            The RNA's modality. By default ``"rna"`` or ``"gex"``.
+        layer
+            The layer to read, in each modality that has it.
+        options
+            The other arguments of :meth:`setup_anndata`. Columns are sought in ``mdata.obs``, and
+            then in each modality's.
+
+        Examples
+        --------
+        >>> CplMixVI.setup_mudata(mdata, batch_key="donor")
+        """
+        setup.remember_mudata(
+            mdata, rna_key, modality_keys, layer, partial(cls.setup_anndata, **options)
         )
 
     def train(
@@ -426,6 +472,9 @@ class CplMixVI(BaseModelClass):
             It looks like a blend of these two larger types.
         ``one_batch``
             Nine tenths of it come from one batch.
+        ``<modality>_support``, ``<modality>_confuses_with``
+            With several modalities, how well each alone finds the type, from 0 for chance to 1, and
+            the type that it gives to over a fifth of the cells instead.
         ``low_quality``
             It has few counts or genes, or many from mitochondria.
 
@@ -443,6 +492,7 @@ class CplMixVI(BaseModelClass):
         n_genes: int | None = None,
         against: Literal["rest", "nearest"] = "rest",
         as_dict: bool = False,
+        modality: str = "rna",
     ) -> pd.DataFrame | dict[str, list[str]]:
         """Effect sizes and detection rates of all genes, against the rest and the nearest type.
 
@@ -458,6 +508,8 @@ class CplMixVI(BaseModelClass):
             Keep each type's best few. By default a table keeps all, and a dict keeps 3.
         against
             What the genes are ranked against: by their effect size times their specificity.
+        modality
+            Rank the features of another modality in place of genes.
         as_dict
             Return each type's gene names, as :func:`scanpy.pl.dotplot` takes them.
 
@@ -477,6 +529,7 @@ class CplMixVI(BaseModelClass):
             n_genes,
             against,
             as_dict,
+            modality,
         )
 
     def get_consensus(self, adata: AnnData | None = None) -> pd.DataFrame:
@@ -634,6 +687,23 @@ class CplMixVI(BaseModelClass):
         )
         return found if soft else found.to_numpy(object)
 
+    def predict_modality(
+        self, modality: str, adata: AnnData | None = None, indices: ArrayLike | None = None
+    ) -> pd.DataFrame:
+        """A modality as the cells' RNA predicts it, or ``"rna"`` as their other modalities do.
+
+        Returns
+        -------
+        Cells by features, free of batch effects, and NaN where there is nothing to predict from.
+        Proteins are centred log-ratios, RNA is log-normalised, peaks are the chance of being open
+        over the root of the cell's open peaks, and continuous features keep their units.
+
+        Examples
+        --------
+        >>> query.obsm["protein_predicted"] = model.predict_modality("protein", query)
+        """
+        return modalities.predict(self._fitted, self._read(adata), modality, indices)
+
     def differential_abundance(
         self,
         groupby: str,
@@ -787,12 +857,17 @@ class CplMixVI(BaseModelClass):
         return copies.beside_cells(self._fitted, self._read(adata), seed)
 
     def get_state(
-        self, adata: AnnData | None = None, indices: ArrayLike | None = None
+        self,
+        adata: AnnData | None = None,
+        indices: ArrayLike | None = None,
+        *,
+        modality: str = "rna",
     ) -> np.ndarray:
         """Each cell's position on the state axes of its own type, in standard deviations.
 
         Axes are ordered by variance within each type, and point towards the gene that changes
         most. An axis means something else in each type, so never compare states across types.
+        Each `modality` has states of its own.
 
         Returns
         -------
@@ -802,6 +877,8 @@ class CplMixVI(BaseModelClass):
         --------
         >>> adata.obs["state_0"] = model.get_state()[:, 0]
         """
+        if modality != "rna":
+            return modalities.state(self._fitted, self._read(adata), modality, indices)
         return states.state(self._fitted, self._read(adata), indices)
 
     def get_state_axes(self, adata: AnnData | None = None) -> pd.DataFrame:
@@ -821,7 +898,7 @@ class CplMixVI(BaseModelClass):
         return axes.table(self._fitted, self._read(adata))
 
     def get_state_genes(
-        self, cell_type: str, axis: int = 0, *, adata: AnnData | None = None
+        self, cell_type: str, axis: int = 0, *, adata: AnnData | None = None, modality: str = "rna"
     ) -> pd.DataFrame:
         """All genes, ranked by how closely their observed expression follows a state axis.
 
@@ -834,6 +911,10 @@ class CplMixVI(BaseModelClass):
         --------
         >>> model.get_state_genes("CD14 monocyte", axis=0).head(10)
         """
+        if modality != "rna":
+            return modalities.state_features(
+                self._fitted, self._read(adata), modality, cell_type, axis
+            )
         return axes.genes(self._fitted, self._read(adata), cell_type, axis)
 
     def get_state_traversal(self, cell_type: str, axis: int = 0) -> pd.DataFrame:
@@ -991,7 +1072,7 @@ class CplMixVI(BaseModelClass):
     @property
     def adata(self) -> AnnData | None:
         """The data that methods read when they are given none."""
-        return None if self._dataset is None else self._dataset.adata
+        return None if self._dataset is None else self._dataset.source
 
     @adata.setter
     def adata(self, adata: AnnData) -> None:

@@ -94,7 +94,7 @@ def test_the_arms_clusters_merge_into_the_planted_types():
         arms = evidence.gather(
             [features] * 5, evidence.left_out(825, 5), nearest_neighbours(features, 36), None
         )
-    found = partition.decide(arms, gaps.softened(features), RULE, None, 200)
+    found = partition.decide(arms, features, RULE, None, 200)
     assert min(arm.labels.max() for arm in arms) > 5
     assert adjusted_rand_score(arms[0].labels, arms[1].labels) < 0.7
     assert adjusted_rand_score(truth, found.types) == 1

@@ -32,12 +32,12 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
     if not isinstance(key, str) or not key or "/" in key or key in ("_index", "pca", "umap"):
         raise InputError(f"`key_added` must be a name of its own with no '/', not {key!r}.")
     types = fitted.types
-    adata = reader.dataset.adata
+    adata = reader.dataset.source
     if adata.isbacked and adata.is_view:
         raise InputError("A view of a file cannot take results. Call `.to_memory()` on it.")
     infer = partial(_annotation, fitted, reader, unknown.find(fitted, reader))
     _, (leaves, runner_up, candidate, scores, embedding, posterior) = per_cell_with_counts(
-        fitted, reader, None, infer
+        fitted, reader, None, infer, partial(_without_rna, fitted)
     )
     new_types = [f"new {k}" for k in range(candidate.max(initial=NO_TYPE) + 1)]
     judged = {
@@ -77,24 +77,51 @@ def _annotation(
     fitted: Fitted, reader: CellReader, candidates: unknown.Candidates, cells: Cells, counts: Tensor
 ) -> list[Tensor]:
     level, leaves = fitted.types.default, fitted.leaves(cells)
-    of_types, own = probabilities(fitted, cells, leaves, level), level.of_leaf[leaves, None]
-    best_other, runner_up = of_types.scatter(1, own.clamp_min(0), -1).max(1)
+    of_types, own = (
+        probabilities(fitted.probabilities(cells), leaves, level),
+        level.of_leaf[leaves, None],
+    )
+    probability, runner_up = _best_two(of_types, own)
     error = (decoding.decoded(fitted, cells, leaves) - cells.state_features).square().sum(1)
     expression = reader.expression(cells, counts)
     candidate = candidates.of(cells, expression).where(own[:, 0] != NO_TYPE, NO_TYPE)
     scores = [
-        of_types.gather(1, own.clamp_min(0))[:, 0].clamp_max(1),
+        probability,
         copies.agreement(copies.votes(fitted, cells, level)),
         fitted.types.summaries.novelty(leaves, cells.log_depth, expression, error),
     ]
     return [
         leaves,
-        runner_up.where(best_other >= 0, NO_TYPE),
+        runner_up,
         candidate,
         torch.stack(scores, 1).where(own != NO_TYPE, torch.nan),
         decoding.embedding(fitted, cells, leaves),
         fitted.mixture.states(cells, fitted.types.categories[leaves]),
     ]
+
+
+def _without_rna(fitted: Fitted, of_leaves: Tensor) -> list[Tensor]:
+    level, leaves = fitted.types.default, of_leaves.argmax(1)
+    probability, runner_up = _best_two(
+        probabilities(of_leaves, leaves, level), level.of_leaf[leaves, None]
+    )
+    scores = torch.stack([probability, *torch.full((2, len(leaves)), torch.nan)], 1)
+    centres = fitted.types.summaries.centres[leaves] / fitted.network.rna.scale
+    return [
+        leaves,
+        runner_up,
+        torch.full_like(leaves, NO_TYPE),
+        scores,
+        torch.nn.functional.normalize(centres, dim=1),
+    ]
+
+
+def _best_two(of_types: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+    """The probability of each cell's `own` type, and the next most probable type."""
+    best_other, runner_up = of_types.scatter(1, own.clamp_min(0), -1).max(1)
+    return of_types.gather(1, own.clamp_min(0))[:, 0].clamp_max(1), runner_up.where(
+        best_other >= 0, NO_TYPE
+    )
 
 
 def _palette(color_of: dict[str, str], labels: pd.Categorical) -> np.ndarray:

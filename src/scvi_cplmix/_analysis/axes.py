@@ -9,6 +9,7 @@ from scvi_cplmix._analysis import states
 from scvi_cplmix._analysis.sums import VARIANCE_FLOOR, log_normalised
 from scvi_cplmix._config import whole_number
 from scvi_cplmix._data.covariates import Keys, as_list
+from scvi_cplmix._data.genes import Genes
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.catalogue import NO_TYPE
 from scvi_cplmix._fitted.fitted import Fitted
@@ -89,32 +90,36 @@ def genes(fitted: Fitted, reader: CellReader, cell_type: str, axis: int) -> pd.D
     """
     rows, position = _along(fitted, reader, cell_type, axis)
     chosen = np.sort(np.random.default_rng(0).permutation(len(rows))[: 2 * CELLS_PER_TYPE])
-    position, rows = _standardised(position[chosen]), rows[chosen]
+    position, rows = position[chosen], rows[chosen]
     values = sparse.vstack(
         [log_normalised(counts) for _, counts in reader.dataset.all_genes(rows)], format="csr"
     ).astype(float)
-    mean = values.mean(0)
-    spread = np.sqrt((values.power(2).mean(0) - mean**2).clip(1e-12))
-    is_read, halves = (
-        np.isin(np.arange(len(mean)), reader.layout.columns),
-        np.arange(len(rows)) % 2 == [[0], [1]],
-    )
-    held_out = np.zeros(len(mean))
-    for fitting in halves if len(rows) > 3 else []:
+    is_read = np.isin(np.arange(values.shape[1]), reader.layout.columns)
+    return ranked(values, position, is_read, reader.dataset.genes)
+
+
+def ranked(
+    values: sparse.csr_array, position: np.ndarray, is_read: np.ndarray, features: Genes
+) -> pd.DataFrame:
+    """The table of :func:`genes`, for any features of which the model reads some."""
+    position, n_cells = _standardised(position), len(position)
+    variance = (values.power(2).mean(0) - values.mean(0) ** 2).clip(0)
+    held_out = np.zeros(values.shape[1])
+    for fitting in np.arange(n_cells) % 2 == [[0], [1]] if n_cells > 3 else []:
         weight = (
             _standardised(position[fitting])
             @ values[fitting]
             / fitting.sum()
-            / (spread**2 + VARIANCE_FLOOR)
+            / (variance + VARIANCE_FLOOR)
             * is_read
         )
         held_out += _against_the_rest(values[~fitting], weight) / 2
     columns = {
         "correlation": held_out,
-        "slope": position @ values / len(rows),
-        "symbol": reader.dataset.genes.symbols.to_numpy(),
+        "slope": position @ values / n_cells,
+        "symbol": features.symbols.to_numpy(),
     }
-    table = pd.DataFrame(columns, reader.dataset.genes.names.rename("gene"))
+    table = pd.DataFrame(columns, features.names.rename("gene"))
     return table.sort_values("correlation", key=np.abs, ascending=False, kind="stable")
 
 

@@ -30,7 +30,7 @@ def abundance(
     Shares add up to 1, so if one type grows, the share of every other falls. The median takes that out.
     """
     cut, units = fitted.types.level(level), _units(fitted, reader, groupby, paired_by, reference)
-    types = labels.types_of(fitted, reader, cut)
+    types = cut.of_cells(labels.leaves_of(fitted, reader))
     counts = cross_table(
         units.of_cell[types != NO_TYPE], types[types != NO_TYPE], (len(units.table), len(cut.names))
     )

@@ -12,7 +12,7 @@ from scvi_cplmix._analysis.per_cell import categorical, per_cell
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.catalogue import NO_TYPE, Level
-from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._fitted.fitted import Fitted, with_evidence
 from scvi_cplmix._seeding import seeded
 
 
@@ -72,6 +72,9 @@ def votes(fitted: Fitted, cells: Cells, level: Level, *, pooled: bool = False) -
     def vote(noise: Tensor) -> Tensor:
         both = mixture.in_chunks(partial(read, noise=noise), cells).flatten(0, 1)
         copies, of_categories = both.tensor_split([cells.type_features.shape[1]], 1)
+        of_categories = with_evidence(
+            of_categories, cells.evidence.repeat_interleave(len(noise), 0)
+        )
         as_cells = Cells.plain(copies)._replace(local=cells.local.repeat_interleave(len(noise), 0))
         return level.of_leaf[fitted.types.routing.leaves(of_categories, as_cells)].view(
             cells.n_cells, -1

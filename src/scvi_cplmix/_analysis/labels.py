@@ -21,25 +21,43 @@ def assignments(
 
     def infer(cells: Cells) -> list[Tensor]:
         leaves = fitted.leaves(cells)
-        return [probabilities(fitted, cells, leaves, level) if soft else level.of_leaf[leaves]]
+        return [
+            probabilities(fitted.probabilities(cells), leaves, level)
+            if soft
+            else level.of_leaf[leaves]
+        ]
 
-    index, (result,) = per_cell(fitted, reader, indices, infer)
+    def without_rna(of_leaves: Tensor) -> list[Tensor]:
+        return [
+            probabilities(of_leaves, of_leaves.argmax(1), level)
+            if soft
+            else level.of_leaf[of_leaves.argmax(1)]
+        ]
+
+    index, (result,) = per_cell(fitted, reader, indices, infer, without_rna)
     if soft:
         return pd.DataFrame(result, index, level.names)
     return pd.Series(categorical(result, level.names), index, name="cplmix")
 
 
-def probabilities(fitted: Fitted, cells: Cells, leaves: Tensor, level: Level) -> Tensor:
+def probabilities(of_leaves: Tensor, leaves: Tensor, level: Level) -> Tensor:
     """Cells by names. The cells of dropped types are NaN."""
-    weights = level.sums(fitted.probabilities(cells).T).T
+    weights = level.sums(of_leaves.T).T
     return (weights / weights.sum(1, keepdim=True)).where(
         level.of_leaf[leaves, None] != NO_TYPE, torch.nan
     )
 
 
 def types_of(fitted: Fitted, reader: CellReader, level: Level) -> np.ndarray:
-    """The place of each cell's type among the level's names."""
+    """The place of each cell's type among the level's names. Cells without RNA have none."""
     return per_cell(fitted, reader, None, lambda cells: [level.of_leaf[fitted.leaves(cells)]])[1][0]
+
+
+def leaves_of(fitted: Fitted, reader: CellReader) -> np.ndarray:
+    """The leaf of each cell that has any modality."""
+    return per_cell(
+        fitted, reader, None, lambda cells: [fitted.leaves(cells)], lambda p: [p.argmax(1)]
+    )[1][0]
 
 
 def nearest_types(catalogue: Catalogue, level: Level) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from scvi_cplmix._analysis import labels
+from scvi_cplmix._analysis import labels, modalities
 from scvi_cplmix._analysis.sums import Sums
 from scvi_cplmix._config import whole_number
 from scvi_cplmix._features.reader import CellReader
@@ -19,18 +19,23 @@ def markers(
     n_genes: int | None,
     against: str,
     as_dict: bool,
+    modality: str,
 ) -> pd.DataFrame | dict[str, list[str]]:
     """Each type's genes, the best first."""
     if against not in ("rest", "nearest"):
         raise InputError(f"`against` is 'rest' or 'nearest', not {against!r}.")
     names = np.array(level.names, object)
-    genes, nearest = (
-        reader.dataset.genes.names.to_numpy(),
-        labels.nearest_types(fitted.types, level),
-    )
+    nearest = labels.nearest_types(fitted.types, level)
+    if modality == "rna":
+        features, sums = (
+            reader.dataset.genes,
+            Sums.of(reader.dataset, labels.types_of(fitted, reader, level), len(names)),
+        )
+    else:
+        features, sums = modalities.sums(fitted, reader, modality, level)
+    genes = features.names.to_numpy()
     default = 3 if as_dict else len(genes)
     n_genes = whole_number("n_genes", default if n_genes is None else n_genes, 1)
-    sums = Sums.of(reader.dataset, labels.types_of(fitted, reader, level), len(names))
     columns = {"detected": sums.mean(sums.detected)}
     for side, other in (("rest", sums.rest()), ("nearest", sums.take(nearest))):
         columns[f"effect_size_{side}"] = sums.effect_size(other)
@@ -50,7 +55,7 @@ def markers(
     keys = {
         "type": names[group],
         "gene": genes[gene],
-        "symbol": reader.dataset.genes.symbols[gene],
+        "symbol": features.symbols[gene],
         "nearest_type": names[nearest[group]],
     }
     return pd.DataFrame(keys | {name: table[group, gene] for name, table in columns.items()})

@@ -20,8 +20,13 @@ def per_cell_with_counts(
     reader: CellReader,
     indices: ArrayLike | None,
     infer: Callable[[Cells, Tensor], list[Tensor]],
+    without_rna: Callable[[Tensor], list[Tensor]] | None = None,
 ) -> tuple[pd.Index, list[np.ndarray]]:
-    """The names of the chosen cells, and the results of `infer` for them, in their order."""
+    """The names of the chosen cells, and the results of `infer` for them, in their order.
+
+    `without_rna` gives the first few results for cells that have only other modalities, from their
+    probabilities of the leaves.
+    """
     _ = fitted.types
     positions = row_numbers(indices, reader.dataset.names)
     rows, order = np.unique(positions, return_inverse=True)
@@ -31,12 +36,22 @@ def per_cell_with_counts(
         else np.full((len(rows), *like.shape[1:]), NO_TYPE)
         for like in infer(*reader.blank(1))
     ]
-    n_empty = len(rows)
+    is_empty = np.ones(len(rows), bool)
     for filled, cells, counts in reader.chunks(rows):
-        n_empty -= len(filled)
+        is_empty[np.searchsorted(rows, filled)] = False
         for result, part in zip(results, infer(cells, counts) if len(filled) else [], strict=False):
             result[np.searchsorted(rows, filled)] = part.numpy()
-    if n_empty and not reader.has_reported_empty_cells:
+    if reader.evidence is not None:
+        elsewhere = is_empty & reader.evidence[rows].any(1).numpy()
+        is_empty &= ~elsewhere
+        if without_rna is not None and elsewhere.any():
+            for result, part in zip(
+                results,
+                without_rna(fitted.leaves_without_rna(reader.evidence[rows[elsewhere]])),
+                strict=False,
+            ):
+                result[elsewhere] = part.numpy()
+    if (n_empty := is_empty.sum()) and not reader.has_reported_empty_cells:
         reader.has_reported_empty_cells = True
         warn(f"{n_empty:,} cells have no counts in the model's genes, and stay unassigned.")
     in_order = np.array_equal(rows, positions)
@@ -49,9 +64,10 @@ def per_cell(
     reader: CellReader,
     indices: ArrayLike | None,
     infer: Callable[[Cells], list[Tensor]],
+    without_rna: Callable[[Tensor], list[Tensor]] | None = None,
 ) -> tuple[pd.Index, list[np.ndarray]]:
     """The same, for results that follow from the features alone."""
-    return per_cell_with_counts(fitted, reader, indices, lambda cells, _: infer(cells))
+    return per_cell_with_counts(fitted, reader, indices, lambda cells, _: infer(cells), without_rna)
 
 
 def categorical(codes: np.ndarray, names: list[str]) -> pd.Categorical:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from scvi_cplmix._analysis import copies, flags, labels
+from scvi_cplmix._analysis import copies, flags, labels, modalities
 from scvi_cplmix._analysis.sums import Sums
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
@@ -71,7 +71,11 @@ def type_report(fitted: Fitted, reader: CellReader, level_name: str) -> pd.DataF
         report["largest_batch_share"] = np.nan
     if len(names) == 1:
         report[["nearest_type", "parting_genes"]] = ""
-    return report
+    return (
+        report.assign(**modalities.support(fitted, reader, level))
+        if reader.layout.modalities
+        else report
+    )
 
 
 def consensus(fitted: Fitted, reader: CellReader) -> pd.DataFrame:

@@ -1,11 +1,13 @@
 """Expression of all genes, summed within types."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from scvi_cplmix._data.dataset import Dataset
+from scvi_cplmix._partition.labels import one_hot
 
 TARGET_DEPTH = 1e4
 VARIANCE_FLOOR = 0.01
@@ -27,12 +29,25 @@ class Sums(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Dataset, groups: np.ndarray, n_groups: int) -> "Sums":
-        """Read the cells whose group is not negative."""
-        totals = np.zeros((4, n_groups, len(dataset.genes.names)))
-        for rows, counts in dataset.all_genes(np.flatnonzero(groups >= 0)):
-            entries = np.ones(len(rows)), (groups[rows], np.arange(len(rows)))
-            membership = sparse.csr_array(entries, shape=(n_groups, len(rows)))
-            logged = log_normalised(counts)
+        """Of all genes, in the cells whose group is not negative."""
+        chunks = (
+            (rows, counts, log_normalised(counts))
+            for rows, counts in dataset.all_genes(np.flatnonzero(groups >= 0))
+        )
+        return cls.over(chunks, groups, n_groups, len(dataset.genes.names))
+
+    @classmethod
+    def over(
+        cls,
+        chunks: Iterable[tuple[np.ndarray, sparse.csr_array, sparse.csr_array]],
+        groups: np.ndarray,
+        n_groups: int,
+        n_columns: int,
+    ) -> "Sums":
+        """From chunks of rows, with their values as measured and as they are compared."""
+        totals = np.zeros((4, n_groups, n_columns))
+        for rows, counts, logged in chunks:
+            membership = one_hot(groups[rows], n_groups).astype(float)
             for total, values in zip(
                 totals, (counts, logged, logged.power(2), counts > 0), strict=True
             ):

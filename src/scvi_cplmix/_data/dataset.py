@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from scvi_cplmix._data import modalities
 from scvi_cplmix._data.covariates import Covariates, Design
 from scvi_cplmix._data.genes import Genes, describe
 from scvi_cplmix._data.graph import read_graph
 from scvi_cplmix._data.matrix import locations, read_chunks
+from scvi_cplmix._data.modalities import Measured
 from scvi_cplmix._data.survey import Survey, fingerprints
 from scvi_cplmix._messages import InputError
 
@@ -27,6 +30,7 @@ class Layout:
     batches: pd.Categorical | None
     graph_key: str | None
     graph: sparse.csr_array | None
+    modalities: dict[str, Measured]
     columns: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     """The place of each of the model's genes among the data's, or -1."""
 
@@ -34,8 +38,10 @@ class Layout:
 class Dataset:
     """Streams the cells of an AnnData, and notices if they changed since they were checked."""
 
-    def __init__(self, adata: AnnData, layout: Layout):
+    def __init__(self, adata: AnnData, layout: Layout, source: Any = None):
         self.adata, self.layout = adata, layout
+        self.source = adata if source is None else source
+        """What the user passed, which takes the results. It is a MuData, or else `adata`."""
 
     @property
     def n_cells(self) -> int:
@@ -71,6 +77,7 @@ class Dataset:
         return Dataset(
             self.adata,
             replace(self.layout, covariates=covariates, design=covariates.design(self.adata)),
+            self.source,
         )
 
     def require_unchanged(self) -> None:
@@ -93,6 +100,11 @@ class Dataset:
             and (read_graph(adata, layout.graph_key) != layout.graph).nnz
         ):
             raise _changed(f"adata.obsp[{layout.graph_key!r}]")
+
+        for key, known in layout.modalities.items():
+            now = modalities.read(adata, found.location, key, known.kind, known.names)
+            if now is None or not now.same_as(known):
+                raise _changed(f"Modality {key!r}")
 
     def all_genes(
         self, rows: np.ndarray, batch_size: int | None = None

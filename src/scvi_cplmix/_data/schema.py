@@ -3,14 +3,19 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+import pandas as pd
 from anndata import AnnData
+from mudata import MuData
+from scipy import sparse
 
-from scvi_cplmix._data import genes
+from scvi_cplmix._data import genes, modalities, mudata
 from scvi_cplmix._data.covariates import Covariates
 from scvi_cplmix._data.dataset import Dataset, Layout
-from scvi_cplmix._data.genes import Genes
+from scvi_cplmix._data.genes import Genes, describe
 from scvi_cplmix._data.graph import read_graph
 from scvi_cplmix._data.matrix import Location, locations
+from scvi_cplmix._data.modalities import Measured
 from scvi_cplmix._data.survey import Survey, WrongMatrixError, survey
 from scvi_cplmix._messages import InputError, logger
 
@@ -32,6 +37,11 @@ class Schema:
     sample_key: str | None
     labels_key: str | None
     unlabeled_category: str | None
+    modalities: dict[str, str]
+    """The kind of each modality besides the RNA."""
+    modality_features: dict[str, list[str]]
+    rna_key: str
+    """The RNA's name in a MuData."""
     are_counts: bool
     n_cells: int
 
@@ -54,14 +64,28 @@ class Schema:
             "continuous_covariate_keys": list(covariates.moments),
             "state_covariate_keys": covariates.state_keys,
             "graph_key": self.graph_key,
+            "modality_keys": self.modalities or None,
             "sample_key": self.sample_key,
             "labels_key": self.labels_key,
             "unlabeled_category": self.unlabeled_category,
         }
 
-    def read(self, adata: AnnData) -> Dataset:
+    def read(self, source: AnnData | MuData) -> Dataset:
         """Check any data against the model."""
-        require_anndata(adata)
+        adata = self.as_anndata(source)
+        usual = Location(self.layer, self.use_raw)
+        usual = usual if usual in locations(adata) else Location()
+        others = {
+            key: modalities.read(adata, usual, key, kind, self.modality_features[key])
+            for key, kind in self.modalities.items()
+        }
+        measured = {key: values for key, values in others.items() if values is not None}
+        if measured and not (
+            adata.n_vars
+            and locations(adata)
+            and (describe(adata, usual.use_raw)[1] == "gene").any()
+        ):
+            adata = self._without_rna(adata, measured)
         if (
             self.covariates.batch_key is not None
             and self.covariates.batch_key not in adata.obs.columns
@@ -72,13 +96,30 @@ class Schema:
         design, batches = self.covariates.design(adata), self.covariates.batches(adata)
         graph_key = self.graph_key if self.has_edges and self.graph_key in adata.obsp else None
         graph = None if graph_key is None else read_graph(adata, graph_key)
-        found = self._survey(adata)
+        found = self._survey(adata, may_be_empty=bool(measured))
         columns = genes.match(self.known_genes, found.genes)
-        return Dataset(
-            adata, Layout(found, self.covariates, design, batches, graph_key, graph, columns)
+        layout = Layout(
+            found, self.covariates, design, batches, graph_key, graph, measured, columns
+        )
+        return Dataset(adata, layout, source)
+
+    def as_anndata(self, source: AnnData | MuData) -> AnnData:
+        """The data as one AnnData."""
+        if not isinstance(source, MuData):
+            require_anndata(source)
+            return source
+        peaks = [key for key, kind in self.modalities.items() if kind == "peaks"]
+        return mudata.as_anndata(source, self.rna_key, self.layer, self.modalities, peaks)
+
+    def _without_rna(self, adata: AnnData, measured: dict[str, Measured]) -> AnnData:
+        """Cells that have only other modalities, with no counts in each of the model's genes."""
+        empty = sparse.csr_array((adata.n_obs, len(self.genes)), dtype=np.float32)
+        obsm = {key: part.values for key, part in measured.items()}
+        return AnnData(
+            empty, adata.obs, pd.DataFrame(index=self.genes), obsm=obsm, obsp=dict(adata.obsp)
         )
 
-    def _survey(self, adata: AnnData) -> Survey:
+    def _survey(self, adata: AnnData, *, may_be_empty: bool) -> Survey:
         """The training data's matrix if it is there and will do, else `X`, else any other."""
         usual = Location(self.layer, self.use_raw)
         refusals = []
@@ -87,7 +128,7 @@ class Schema:
             key=lambda x: (x != usual, x.layer is not None and "count" not in x.layer),
         ):
             try:
-                found = self._in_model_units(adata, location)
+                found = self._in_model_units(adata, location, may_be_empty)
             except WrongMatrixError as error:
                 refusals.append(str(error))
                 continue
@@ -96,13 +137,13 @@ class Schema:
             return found
         raise InputError(refusals[0] if refusals else "The AnnData holds no matrix.")
 
-    def _in_model_units(self, adata: AnnData, location: Location) -> Survey:
+    def _in_model_units(self, adata: AnnData, location: Location, may_be_empty: bool) -> Survey:
         batches, found = self.covariates.batches(adata), None
         with suppress(*[WrongMatrixError] * (self.units is not None)):
-            found = survey(adata, location, None, batches)
+            found = survey(adata, location, None, batches, may_be_empty=may_be_empty)
         if found is None or (self.units is not None and not found.units.is_certain):
             found = survey(adata, location, self.units, batches)
-        if found.units.are_counts != self.are_counts:
+        if found.units.are_counts != self.are_counts and found.n_detected.any():
             trained_on = "counts" if self.are_counts else "values such as TPM or RPKM"
             raise WrongMatrixError(
                 f"{location} looks like {found.units.description}, but the model was trained on "

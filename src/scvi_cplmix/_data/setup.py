@@ -2,20 +2,23 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from anndata import AnnData
+from mudata import MuData
 from scipy import sparse
 
 from scvi_cplmix._config import MIN_CELLS, one_of
-from scvi_cplmix._data import gene_choice
+from scvi_cplmix._data import gene_choice, modalities, mudata
 from scvi_cplmix._data.covariates import Covariates, categories
 from scvi_cplmix._data.dataset import Dataset, Layout
 from scvi_cplmix._data.graph import read_graph
 from scvi_cplmix._data.known_labels import as_text, read_labels
 from scvi_cplmix._data.matrix import Location, locate, locations
-from scvi_cplmix._data.schema import Schema, require_anndata
+from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._data.survey import Survey, WrongMatrixError, survey
 from scvi_cplmix._data.units import STATED_UNITS
 from scvi_cplmix._messages import InputError, logger
@@ -26,18 +29,46 @@ CELLS_FOR_GENE_CHOICE = 20_000
 _SETUPS: dict[int, tuple[Layout, Schema]] = {}
 
 
-def forget(adata: AnnData) -> None:
+def forget(data: AnnData | MuData) -> None:
     """Drop an earlier setup, so that it cannot stand in for one that fails."""
-    require_anndata(adata)
-    _SETUPS.pop(id(adata), None)
+    _SETUPS.pop(id(data), None)
 
 
-def recall(adata: AnnData) -> tuple[Dataset, Schema]:
-    """The last setup of this AnnData."""
-    if id(adata) not in _SETUPS:
-        raise InputError("Call `CplMixVI.setup_anndata` on this AnnData, or this copy, first.")
+def recall(data: AnnData | MuData) -> tuple[Dataset, Schema]:
+    """The last setup of this object."""
+    if id(data) not in _SETUPS:
+        method = (
+            "setup_mudata` on this MuData"
+            if isinstance(data, MuData)
+            else "setup_anndata` on this AnnData"
+        )
+        raise InputError(f"Call `CplMixVI.{method}, or this copy, first.")
+    layout, schema = _SETUPS[id(data)]
+    return Dataset(schema.as_anndata(data), layout, data), schema
+
+
+def remember_mudata(
+    mdata: MuData,
+    rna_key: str | None,
+    modality_keys: Mapping[str, str] | None,
+    layer: str | None,
+    set_up: Callable[..., None],
+) -> None:
+    """Check a MuData by passing it, as one AnnData, to `set_up`."""
+    forget(mdata)
+    rna_key, kinds = mudata.kinds_of(mdata, rna_key, modality_keys)
+    locate(mdata.mod[rna_key], layer, use_raw=False)
+    adata = mudata.as_anndata(
+        mdata, rna_key, layer, kinds, [key for key in kinds if kinds[key] == "peaks"]
+    )
+    set_up(adata, layer=layer, modality_keys=kinds)
     layout, schema = _SETUPS[id(adata)]
-    return Dataset(adata, layout), schema
+    _keep(mdata, layout, replace(schema, rna_key=rna_key))
+
+
+def _keep(data: AnnData | MuData, layout: Layout, schema: Schema) -> None:
+    _SETUPS[id(data)] = layout, schema
+    weakref.finalize(data, _SETUPS.pop, id(data), None)
 
 
 def remember(
@@ -49,6 +80,7 @@ def remember(
     units: str | None,
     mask_var: object,
     graph_key: str | None,
+    modality_keys: Mapping[str, str] | None,
     sample_key: str | None,
     labels_key: str | None,
     unlabeled_category: object,
@@ -67,11 +99,12 @@ def remember(
         categories(adata, sample_key)
     design, batches = covariates.design(adata), covariates.batches(adata)
     graph = None if graph_key is None else read_graph(adata, graph_key)
+    measured = modalities.for_training(adata, location, modality_keys)
     try:
         found = survey(adata, location, units, batches)
     except WrongMatrixError as error:
         raise InputError(f"{error} {_way_out(adata, location, str(error))}") from None
-    layout = Layout(found, covariates, design, batches, graph_key, graph)
+    layout = Layout(found, covariates, design, batches, graph_key, graph, measured)
     dataset = Dataset(adata, layout)
     layout.columns = _chosen_genes(dataset, mask_var)
     _tell(found, len(layout.columns), adata.n_obs - len(dataset.distinct_rows))
@@ -89,11 +122,13 @@ def remember(
         labels_key=labels_key,
         unlabeled_category=unlabeled,
         has_edges=graph is not None and graph.nnz > 0,
+        modalities={key: part.kind for key, part in measured.items()},
+        modality_features={key: part.names for key, part in measured.items()},
+        rna_key="rna",
         are_counts=found.units.are_counts,
         n_cells=len(dataset.distinct_rows),
     )
-    _SETUPS[id(adata)] = layout, schema
-    weakref.finalize(adata, _SETUPS.pop, id(adata), None)
+    _keep(adata, layout, schema)
 
 
 def _chosen_genes(dataset: Dataset, mask_var: object) -> np.ndarray:

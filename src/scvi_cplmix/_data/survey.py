@@ -53,6 +53,8 @@ def survey(
     location: Location,
     stated: str | None = None,
     batches: pd.Categorical | None = None,
+    *,
+    may_be_empty: bool = False,
 ) -> Survey:
     """Check the matrix at `location`. `batches` only serve to say where a problem lies."""
     genes, kinds = describe(adata, location.use_raw)
@@ -83,7 +85,7 @@ def survey(
             f"{examples(genes.names[np.unique(where)[:4]])}. "
             "Drop those cells or genes, or set the values to 0."
         )
-    if first is None or not n_detected.any():
+    if first is None or not (n_detected.any() or may_be_empty):
         raise WrongMatrixError(f"{location} is empty or all zero.")
     clues = Clues(*map(np.concatenate, zip(*parts, strict=True)))
     units, stray = decide_units(clues, stated)

@@ -19,13 +19,15 @@ class Cells(NamedTuple):
     """What the correction took from the projection. Without covariates it is one column of zeros."""
     local: Tensor
     """Positions on the axes that were found inside single types, when the user split them."""
+    evidence: Tensor
+    """What other modalities add to the log-odds of each category. Without any it is one column."""
 
     @classmethod
     def plain(cls, type_features: Tensor, state_features: Tensor | None = None) -> "Cells":
         """Cells with no depth and no covariates, such as images."""
         state_features = type_features if state_features is None else state_features
         zeros = type_features.new_zeros(len(type_features), 1)
-        return cls(type_features, state_features, zeros[:, 0], zeros, zeros[:, :0])
+        return cls(type_features, state_features, zeros[:, 0], zeros, zeros[:, :0], zeros)
 
     def take(self, rows: Tensor | slice) -> "Cells":
         """Some of the cells."""

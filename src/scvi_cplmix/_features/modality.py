@@ -76,7 +76,12 @@ class Modality(nn.Module):
         if self.local_axes.shape[1]:
             local = self.corrected_expression(counts, effects, missing) @ self.local_axes
         return Cells(
-            corrected * self.scale, with_kept[:, :width], counts.sum(1).log(), effects, local
+            corrected * self.scale,
+            with_kept[:, :width],
+            counts.sum(1).log(),
+            effects,
+            local,
+            counts.new_zeros(len(counts), 1),
         )
 
     def projected(self, type_features: Tensor) -> Tensor:

@@ -39,6 +39,8 @@ class CellReader:
         self.missing = torch.from_numpy(missing) if missing.any() else None
         self.batch_size = batch_size and whole_number("batch_size", batch_size, 1)
         self.has_reported_empty_cells = False
+        self.evidence: Tensor | None = None
+        """What other modalities say of each cell's category, if the data have any."""
 
     def training_rows(self) -> np.ndarray:
         """All distinct cells, or a uniform sample of as many as training takes."""
@@ -87,7 +89,8 @@ class CellReader:
         """Made-up cells and their counts, which show the shapes of results."""
         counts = torch.ones(n_cells, len(self.layout.columns))
         design = sparse.csr_array((n_cells, self.layout.design.known.shape[1]), dtype=np.float32)
-        return self.rna.cells(counts, self.rna.uncorrected(counts), design), counts
+        cells = self.rna.cells(counts, self.rna.uncorrected(counts), design)
+        return self._with_evidence(cells, np.zeros(n_cells, int)), counts
 
     @cached_property
     def unseen_shifts(self) -> Tensor:
@@ -118,8 +121,8 @@ class CellReader:
                 self.rna.uncorrected(counts, self.missing),
             )
             shifts = self.unseen_shifts[design.unseen]
-            yield (
-                filled,
-                self.rna.cells(counts, features, design.known, shifts, self.missing),
-                counts,
-            )
+            cells = self.rna.cells(counts, features, design.known, shifts, self.missing)
+            yield filled, self._with_evidence(cells, filled), counts
+
+    def _with_evidence(self, cells: Cells, rows: np.ndarray) -> Cells:
+        return cells if self.evidence is None else cells._replace(evidence=self.evidence[rows])

@@ -14,7 +14,7 @@ from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.projection import Projection
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.catalogue import Catalogue
-from scvi_cplmix._fitted.network import Network
+from scvi_cplmix._fitted.network import Companion, Network
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._graph.prior import TypePrior
 from scvi_cplmix._messages import InputError
@@ -43,6 +43,14 @@ class Fitted:
             raise InputError(
                 "With a `labels_key`, the labels and the data set the number of types. Leave out "
                 "`n_types`, and use the default recipe."
+            )
+        if schema.modalities and (
+            settings.recipe.arms != "linear"
+            or not settings.recipe.guided
+            or settings.graph_prior == "type"
+        ):
+            raise InputError(
+                "Several modalities need the default recipe, and no `graph_prior` on the type."
             )
         settings.check_size(schema.n_cells)
         return cls(schema, settings, Network(schema, settings), Progress())
@@ -77,15 +85,60 @@ class Fitted:
             if self.catalogue is None
             else unmeasured(dataset, self.catalogue.summaries.shares.numpy())
         )
-        return CellReader(
+        reader = CellReader(
             self.network.rna, dataset, smooth=smooth, unmeasured=missing, batch_size=batch_size
         )
+        reader.evidence = None if self.catalogue is None else self.evidence(dataset)
+        return reader
+
+    @property
+    def companions(self) -> dict[str, Companion]:
+        """The modalities besides the RNA, by name."""
+        return dict(zip(self.schema.modalities, self.network.others(), strict=True))
+
+    def evidence(self, dataset: Dataset) -> Tensor | None:
+        """Cells by categories: what the other modalities of the data add to the log-odds."""
+        if not dataset.layout.modalities:
+            return None
+        total = torch.zeros(dataset.n_cells, self.mixture.arms.n_types)
+        for key, measured in dataset.layout.modalities.items():
+            companion = self.companions[key]
+            total[measured.present] += companion.weight * companion.log_odds(
+                companion.cells(measured, dataset.layout.design)
+            )
+        return total
+
+    def of_categories(self, cells: Cells) -> Tensor:
+        """Cells by categories: the arms' mean q(c|x), times that of each other modality."""
+        return with_evidence(self.mixture.type_probabilities(cells), cells.evidence)
 
     def probabilities(self, cells: Cells) -> Tensor:
         """Cells by leaves."""
-        of_categories = self.mixture.type_probabilities(cells)
-        return self.types.routing.probabilities(of_categories, cells, len(self.types.ids))
+        return self.types.routing.probabilities(
+            self.of_categories(cells), cells, len(self.types.ids)
+        )
 
     def leaves(self, cells: Cells) -> Tensor:
         """Each cell's row in the catalogue."""
-        return self.types.routing.leaves(self.mixture.type_probabilities(cells), cells)
+        return self.types.routing.leaves(self.of_categories(cells), cells)
+
+    def leaves_without_rna(self, evidence: Tensor) -> Tensor:
+        """Cells by leaves. Only RNA tells the leaves of a category apart, so the largest stands in."""
+        types, n_leaves = self.types, len(self.types.ids)
+        of_categories = types.routing.weights(
+            (evidence + self.mixture.log_prior.detach().cpu()).softmax(1)
+        )
+        sizes = types.summaries.sizes * (
+            types.categories == torch.arange(of_categories.shape[1])[:, None]
+        )
+        result = torch.zeros(len(evidence), n_leaves).index_add_(1, sizes.argmax(1), of_categories)
+        return result / result.sum(1, keepdim=True)
+
+
+def with_evidence(probabilities: Tensor, evidence: Tensor) -> Tensor:
+    """Probabilities after their log-odds have changed by `evidence`."""
+    return (
+        (probabilities.clamp_min(1e-30).log() + evidence).softmax(-1)
+        if evidence.shape[-1] > 1
+        else probabilities
+    )

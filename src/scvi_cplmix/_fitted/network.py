@@ -1,10 +1,15 @@
 """Every weight that a model learns, in one torch module."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from scvi_cplmix._config import Settings
+from scvi_cplmix._data.covariates import Design
+from scvi_cplmix._data.modalities import Measured
 from scvi_cplmix._data.schema import Schema
+from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._features.companion import CompanionFeatures
 from scvi_cplmix._features.modality import Modality
 from scvi_cplmix._features.projection import PrincipalComponents, Projection
 from scvi_cplmix._graph.prior import GraphPrior, PairwiseStatePrior, StatePrior, TypePrior
@@ -13,6 +18,36 @@ from scvi_cplmix._nn.dense_arms import DenseArms
 from scvi_cplmix._nn.linear_arms import LinearArms
 from scvi_cplmix._nn.mixture import Mixture
 from scvi_cplmix._seeding import seeded
+
+
+class Companion(nn.Module):
+    """A further modality, with arms, an augmenter and states of its own over the shared types."""
+
+    mixture: Mixture
+    weight: Tensor
+    """Of its log-odds, beside the RNA's. It is 0 unless the modality has earned more."""
+    from_rna: Tensor
+    to_rna: Tensor
+    """Linear maps between the two modalities' residuals within types."""
+
+    def __init__(self, features: CompanionFeatures, n_rna_features: int):
+        super().__init__()
+        self.features = features
+        self.register_buffer("weight", torch.zeros(()))
+        self.register_buffer("from_rna", torch.zeros(n_rna_features, features.n_features))
+        self.register_buffer("to_rna", torch.zeros(features.n_features, n_rna_features))
+
+    def cells(self, measured: Measured, design: Design) -> Cells:
+        """The features of the cells that have the modality."""
+        rows = np.flatnonzero(measured.present)
+        return self.features.cells(measured.values[rows], design.take(rows))[0]
+
+    def log_odds(self, cells: Cells) -> Tensor:
+        """What the modality alone says of each category, beyond its prior."""
+        return (
+            self.mixture.type_probabilities(cells).clamp_min(1e-30).log()
+            - self.mixture.log_prior.detach().cpu()
+        )
 
 
 class Network(nn.Module):
@@ -26,6 +61,13 @@ class Network(nn.Module):
             PrincipalComponents(n_genes, schema.n_cells) if is_linear else Projection(n_genes)
         )
         self.rna = Modality(projection, schema.covariates)
+        self.companions = nn.ModuleList(
+            Companion(
+                CompanionFeatures(kind, len(schema.modality_features[key]), schema.covariates),
+                projection.n_features,
+            )
+            for key, kind in schema.modalities.items()
+        )
         self.build(settings.n_types or 1)
 
     def build(self, n_types: int) -> None:
@@ -39,7 +81,15 @@ class Network(nn.Module):
             self.graph_prior = (
                 _graph_prior(settings, n_types, n_features) if self.has_edges else None
             )
+            for companion in self.others():
+                width = companion.features.n_features
+                arms = LinearArms(*sizes[:3], width, width)
+                companion.mixture = Mixture(arms, AUGMENTERS[recipe.augmenter](width), recipe)
         self.eval()
+
+    def others(self) -> list[Companion]:
+        """The modalities besides the RNA, in the order of the schema."""
+        return [part for part in self.companions if isinstance(part, Companion)]
 
     def restore(self, weights: dict[str, Tensor]) -> None:
         """Take over saved weights, and the sizes that training gave them."""
@@ -54,7 +104,7 @@ class Network(nn.Module):
 
     def move(self, device: torch.device) -> None:
         """Move the parts that read features."""
-        for part in (self.mixture, self.graph_prior):
+        for part in (self.mixture, self.graph_prior, *(other.mixture for other in self.others())):
             if part is not None:
                 part.to(device)
 

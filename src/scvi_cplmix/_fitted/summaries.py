@@ -77,7 +77,9 @@ class Summaries:
             own, log_depth = torch.from_numpy(counts[rows.numpy()].toarray()), cells.log_depth[rows]
             expression = rna.corrected_expression(own, cells.effects[rows], missing)
             shares[leaf], means[leaf] = (-log_depth).exp() @ own / len(rows), expression.mean(0)
-            rates[leaf] = rna.projection.to_rates(decoded[rows] + rna.offsets(cells.take(rows))).mean(0)
+            rates[leaf] = rna.projection.to_rates(
+                decoded[rows] + rna.offsets(cells.take(rows))
+            ).mean(0)
             misfit = (
                 expression.sub_(means[leaf]).square_().sum(1) * len(rows) / max(len(rows) - 1, 1)
             )
@@ -123,21 +125,31 @@ class Summaries:
         return ratio / (slope * (log_depth - usual_depth).clamp(-2, 2)).exp()
 
     def state_axes(self, inside: Tensor) -> StateAxes:
-        """The axes of the leaves that a mask picks. Their differences count as state."""
-        n_cells = self.sizes[inside].clamp_min(1).sum()
-        share = self.sizes[inside].clamp_min(1) / n_cells
-        centre = share @ self.decoded_centres[inside]
-        offsets = (self.decoded_centres[inside] - centre)[:, None]
-        factor = torch.cat([self.decoded_steps[inside], offsets], 1) * share.sqrt()[:, None, None]
-        _, spread, directions = torch.linalg.svd(factor.flatten(0, 1), full_matrices=False)
-        steps = _padded(directions * spread[:, None], self.decoded_steps.shape[1])
-        variance, error = steps.square().sum(1), share @ self.errors[inside]
-        explained = variance / (variance.sum() + error)
-        # Pure noise has a leading axis too: this is its variance, by Marchenko and Pastur.
-        edge = 1.2 * (1 + (len(centre) / n_cells) ** 0.5) ** 2
-        by_chance = (edge - 1) ** 2 / edge * error / len(centre)
-        used = (variance > by_chance) & (explained > MIN_VARIANCE_EXPLAINED)
-        return StateAxes(centre, steps, explained, used)
+        """The axes of the leaves that a mask picks."""
+        return pooled_axes(
+            *(
+                x[inside]
+                for x in (self.sizes, self.decoded_centres, self.decoded_steps, self.errors)
+            )
+        )
+
+
+def pooled_axes(sizes: Tensor, centres: Tensor, own_steps: Tensor, errors: Tensor) -> StateAxes:
+    """The axes of several leaves together. Their differences count as state."""
+    n_cells = sizes.clamp_min(1).sum()
+    share = sizes.clamp_min(1) / n_cells
+    centre = share @ centres
+    offsets = (centres - centre)[:, None]
+    factor = torch.cat([own_steps, offsets], 1) * share.sqrt()[:, None, None]
+    _, spread, directions = torch.linalg.svd(factor.flatten(0, 1), full_matrices=False)
+    steps = _padded(directions * spread[:, None], own_steps.shape[1])
+    variance, error = steps.square().sum(1), share @ errors
+    explained = variance / (variance.sum() + error)
+    # Pure noise has a leading axis too: this is its variance, by Marchenko and Pastur.
+    edge = 1.2 * (1 + (len(centre) / n_cells) ** 0.5) ** 2
+    by_chance = (edge - 1) ** 2 / edge * error / len(centre)
+    used = (variance > by_chance) & (explained > MIN_VARIANCE_EXPLAINED)
+    return StateAxes(centre, steps, explained, used)
 
 
 def _trend(log_depth: Tensor, error: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ class LinearArms(Arms):
     def initialise_states(self, cells: Cells, labels: Tensor, unshared: Tensor | float = 0) -> None:
         """Probabilistic PCA of each type, along the axes whose variance most exceeds `unshared`."""
         n_axes = min(self.n_states, cells.state_features.shape[1] - 1)
-        for k in range(self.n_types):
+        for k in labels.unique():
             members = cells.state_features[labels == k]
             centre, covariance = members.mean(0), members.T.cov(correction=0)
             axes = torch.linalg.eigh(covariance - unshared)[1].flip(1).T

@@ -58,7 +58,7 @@ class Mixture(nn.Module):
         """Start the states from the agreed `labels`, and each arm's types from its own `targets`."""
         self.arms.initialise_types(cells.type_features, targets)
         self.arms.initialise_states(cells, labels)
-        self.prior_logits.copy_(labels.bincount().log())
+        self.prior_logits.copy_(labels.bincount(minlength=self.arms.n_types).clamp_min(1).log())
 
     def forward(self, cells: Cells, copies: Tensor) -> Objective:
         """The negative of the paper's Eq. 45, with the recipe's prior and coupling."""
@@ -108,6 +108,27 @@ class Mixture(nn.Module):
     def types(self, cells: Cells) -> Tensor:
         """The most probable type of each cell."""
         return self.in_chunks(lambda part: self.type_probabilities(part).argmax(-1), cells)
+
+    def log_types_by(self, arms: Tensor, cells: Cells) -> Tensor:
+        """Each cell's log q(c|x) by one arm, such as one that did not train on it."""
+
+        def read(part: Cells, arms: Tensor) -> Tensor:
+            return self.arms.read(part.type_features, part.state_features).log_types[
+                arms, torch.arange(len(arms))
+            ]
+
+        return self.in_chunks(read, cells, arms)
+
+    def centres(self) -> Tensor:
+        """What each type decodes to at the centre of its states."""
+        return self.decode(
+            torch.arange(self.arms.n_types), torch.zeros(self.arms.n_types, self.arms.n_states)
+        )
+
+    def residuals(self, cells: Cells) -> tuple[Tensor, Tensor]:
+        """:meth:`type_probabilities`, and the state features less what the type leads one to expect."""
+        probabilities = self.type_probabilities(cells)
+        return probabilities, cells.state_features - probabilities @ self.centres()
 
     def states(self, cells: Cells, types: Tensor) -> Tensor:
         """The first arm's q(s|c,x): ``(n_cells, n_states, 2)``, with mean and scale last.

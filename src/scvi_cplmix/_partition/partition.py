@@ -1,13 +1,12 @@
 """From the arms' evidence to types, with finer leaves below them and a tree above."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 from torch import Tensor
 
 from scvi_cplmix._partition import consensus, exact
-from scvi_cplmix._partition.anchoring import anchor
 from scvi_cplmix._partition.consensus import Tree
 from scvi_cplmix._partition.evidence import Evidence
 from scvi_cplmix._partition.gaps import softened
@@ -23,6 +22,8 @@ from scvi_cplmix._partition.merging import MergeRule
 CRUMB = 0.03
 ALIKE_ABOVE = 0.6
 """Where a merge scores this high, the tree's order means nothing."""
+Revision = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""From each cell's type and coarse group to its new type."""
 
 
 @dataclass
@@ -61,22 +62,28 @@ class Partition:
 
 def decide(
     arms: list[Evidence],
-    points: np.ndarray,
+    features: Tensor,
     rule: MergeRule,
     n_types: int | None,
     max_types: int,
     *,
     domains: bool = False,
+    revisions: Sequence[Revision] = (),
 ) -> Partition:
-    """The consensus of the arms, cut where the rule says or at `n_types`."""
-    tree, own = consensus.agree(arms, consensus.shared_clusters(arms), rule)
+    """The consensus of the arms, cut where the rule says or at `n_types`, and then revised."""
+    (tree, own), points = (
+        consensus.agree(arms, consensus.shared_clusters(arms), rule),
+        softened(features),
+    )
     groups = tree.groups_at(0)
     n_wanted = int(groups.max()) + 1
     if n_types is None:
         types = (groups if n_wanted <= max_types else tree.groups_of(max_types))[tree.labels]
     else:
         types = _exactly(tree, points, n_types, domains)
-    return describe(
+    for revise in revisions:
+        types = revise(types, tree.groups_at(-rule.step)[tree.labels])
+    return _described(
         types,
         tree,
         own,
@@ -88,28 +95,7 @@ def decide(
     )
 
 
-def decide_with_labels(
-    arms: list[Evidence],
-    features: Tensor,
-    neighbours: Tensor,
-    given: pd.Categorical,
-    rule: MergeRule,
-    max_types: int,
-) -> Partition:
-    """The same, with the types anchored by the labels of some cells."""
-    tree, own = consensus.agree(arms, consensus.shared_clusters(arms), rule)
-    groups, pinned = tree.groups_at(0), given.codes.astype(int)
-    found = (groups if groups.max() < max_types else tree.groups_of(max_types))[tree.labels]
-    types = anchor(found, tree.groups_at(-rule.step)[tree.labels], pinned, features, neighbours)
-    unseen = np.stack([arm.unseen for arm in arms])
-    partition = describe(
-        types, tree, own, unseen, softened(features), rule, int(groups.max()) + 1, is_free=True
-    )
-    partition.names[: len(given.categories)] = given.categories
-    return replace(partition, pinned=pinned)
-
-
-def describe(
+def _described(
     types: np.ndarray,
     tree: Tree,
     own: list[Tree],

@@ -120,4 +120,11 @@ def _with_batches(fitted: Fitted, reader: CellReader) -> Fitted:
     rna.correction = rna.correction.with_levels(
         covariates, reader.unseen_shifts[layout.design.unseen[first_cells]]
     )
+    for key, companion in fitted.companions.items():
+        features, moves = companion.features, torch.zeros(len(names), companion.features.n_features)
+        if (measured := layout.modalities.get(key)) is not None:
+            rows = np.flatnonzero(measured.present)
+            shifts = features.cells(measured.values[rows], layout.design.take(rows))[1]
+            moves = shifts[layout.design.unseen[first_cells].clip(max=len(shifts) - 1)]
+        features.correction = features.correction.with_levels(covariates, moves)
     return replace(fitted, schema=replace(fitted.schema, covariates=covariates))

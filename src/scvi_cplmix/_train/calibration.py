@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from scvi_cplmix._features.cells import Cells, group_means, group_sums
+from scvi_cplmix._fitted.fitted import with_evidence
 from scvi_cplmix._fitted.routing import Routing
 from scvi_cplmix._nn.mixture import Mixture
 from scvi_cplmix._partition.partition import Partition
@@ -18,14 +19,8 @@ def temperatures(mixture: Mixture, cells: Cells, partition: Partition, routing: 
     Each cell is read by an arm that did not train on it. A cell that the user labelled succeeds
     if that arm finds the label. Any other succeeds as often as the arms' own runs put it in its type.
     """
-    log_types = mixture.in_chunks(
-        lambda part: mixture.arms.read(part.type_features, part.state_features).log_types.transpose(
-            0, 1
-        ),
-        cells,
-    )
-    reader = torch.from_numpy(partition.unseen.argmax(0))
-    logits = routing.weights(log_types[torch.arange(len(reader)), reader].exp()).log()
+    log_types = mixture.log_types_by(torch.from_numpy(partition.unseen.argmax(0)), cells)
+    logits = routing.weights(with_evidence(log_types.exp(), cells.evidence)).log()
     found, n_types, pinned = logits.argmax(1), logits.shape[1], torch.from_numpy(partition.pinned)
     rates = _rates(torch.from_numpy(partition.repeats).float(), found, n_types)
     if (labelled := pinned >= 0).any():

@@ -50,7 +50,7 @@ def catalogued(
 
 def _new(fitted: Fitted, sample: Sample, partition: Partition | None) -> Catalogue:
     cells, mixture = sample.cells, fitted.mixture
-    probabilities = mixture.type_probabilities(cells).clamp_min(1e-30)
+    probabilities = fitted.of_categories(cells).clamp_min(1e-30)
     ones = torch.ones(mixture.arms.n_types)
     boost = (
         _boost_to_fill(probabilities)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,9 +24,10 @@ from scvi_cplmix._partition.evidence import N_CANDIDATES
 from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._partition.partition import Partition
 from scvi_cplmix._seeding import CPU, seeded
-from scvi_cplmix._train import lightning, sampling, start
+from scvi_cplmix._train import companions, lightning, sampling, start
 from scvi_cplmix._train.adaptation import adapt
 from scvi_cplmix._train.cataloguing import catalogued
+from scvi_cplmix._train.companions import OtherModality
 from scvi_cplmix._train.options import Options
 from scvi_cplmix._train.plan import Plan
 from scvi_cplmix._train.schedule import Schedule
@@ -67,7 +68,7 @@ def train(
         trainer = Trainer(
             max_steps=n_steps, max_epochs=-1, **NO_FILES_OR_SUMMARY | options.trainer_kwargs
         )
-        sample, partition, schedule = _prepare(fitted, reader, rows, labels, batch_size)
+        run, schedule = _prepare(fitted, reader, rows, labels, batch_size)
         progress.steps_planned = progress.steps_done + n_steps
         plan = Plan(
             schedule,
@@ -76,7 +77,7 @@ def train(
             validation=reader.collect(held_out)[1] if len(held_out) else None,
             early_stopping=options.early_stopping,
             show_progress=options.show_progress,
-            after_epoch=_Checkpoints(fitted, sample, partition, Path(folder)) if folder else None,
+            after_epoch=_Checkpoints(fitted, run, schedule, Path(folder)) if folder else None,
         )
         # Processes cannot be forked from one that has used a GPU.
         device = CPU if trainer.strategy.launcher else trainer.strategy.root_device
@@ -89,11 +90,33 @@ def train(
                 )
         finally:
             fitted.network.eval().move(trainer.strategy.root_device)
-            if schedule.links is not None and isinstance(schedule.graph_prior, StatePrior):
-                schedule.graph_prior.judge(fitted.mixture, schedule.links)
-            deliver(fitted := catalogued(fitted, sample, partition, reader))
+            deliver(fitted := run.conclude(fitted, schedule, reader))
     if trainer.is_global_zero:
         _report(fitted)
+
+
+class _Run(NamedTuple):
+    """What a model's catalogue is made from, besides its weights."""
+
+    sample: Sample
+    partition: Partition | None
+    others: list[OtherModality]
+
+    def conclude(self, fitted: Fitted, schedule: Schedule, reader: CellReader | None) -> Fitted:
+        """A usable model, from the weights as they stand."""
+        if schedule.links is not None and isinstance(schedule.graph_prior, StatePrior):
+            schedule.graph_prior.judge(fitted.mixture, schedule.links)
+        cells = self.sample.cells
+        if self.others:
+            cells = cells._replace(evidence=torch.zeros(cells.n_cells, fitted.mixture.arms.n_types))
+        for other in self.others:
+            companions.conclude(fitted, cells, other, self.partition)
+            cells.evidence[other.present] += other.companion.weight * other.companion.log_odds(
+                other.cells
+            )
+        if reader is not None:
+            reader.evidence = fitted.evidence(reader.dataset)
+        return catalogued(fitted, self.sample._replace(cells=cells), self.partition, reader)
 
 
 def _prepare(
@@ -102,46 +125,56 @@ def _prepare(
     rows: np.ndarray,
     given: pd.Categorical | None,
     batch_size: int,
-) -> tuple[Sample, Partition | None, Schedule]:
+) -> tuple[_Run, Schedule]:
     """The cells and the schedule. A first run also fits the features and starts the arms."""
-    settings, network, progress = fitted.settings, fitted.network, fitted.progress
+    settings, network, progress, is_new = (
+        fitted.settings,
+        fitted.network,
+        fitted.progress,
+        fitted.catalogue is None,
+    )
+    sample = (
+        start.fit_features(reader, rows, settings, given) if is_new else start.read(reader, rows)
+    )
+    others, cells = companions.read(fitted, reader.layout, sample.rows, sample.cells), sample.cells
     partition = targets = neighbours = None
-    if fitted.catalogue is not None:
-        sample = start.read(reader, rows)
-        if settings.recipe.guided:
-            targets = network.mixture.types(sample.cells).expand(settings.n_arms, -1)
-    else:
-        sample = start.fit_features(reader, rows, settings, given)
+    if is_new:
         progress.data_digest = start.digest(reader)
-        if settings.recipe.guided:
-            neighbours = nearest_neighbours(sample.cells.type_features, N_CANDIDATES)
-            partition = start.find_partition(reader, sample, neighbours, settings)
-            progress.merge_scores, progress.n_types_wanted = (
-                partition.merge_scores,
-                partition.n_types_wanted,
-            )
-            progress.merge_sides = partition.merge_sides
-            targets, labels = torch.from_numpy(partition.targets), torch.from_numpy(partition.types)
-            network.build(len(partition.names))
-            network.mixture.initialise(sample.cells, labels, targets)
+    if is_new and settings.recipe.guided:
+        neighbours = nearest_neighbours(cells.type_features, N_CANDIDATES)
+        partition = start.find_partition(reader, sample, neighbours, settings, others)
+        progress.merge_scores, progress.merge_sides = partition.merge_scores, partition.merge_sides
+        progress.n_types_wanted = partition.n_types_wanted
+        targets, labels = torch.from_numpy(partition.targets), torch.from_numpy(partition.types)
+        network.build(len(partition.names))
+        network.mixture.initialise(cells, labels, targets)
+    elif settings.recipe.guided:
+        targets = fitted.of_categories(cells).argmax(1).expand(settings.n_arms, -1)
     links = None if network.graph_prior is None else _links(reader)
     if partition is not None and links is not None and isinstance(network.graph_prior, StatePrior):
-        arms = network.mixture.arms
-        arms.initialise_states(sample.cells, labels, links.unshared_covariance(arms))
-    return (
-        sample,
-        partition,
-        Schedule(
-            network.mixture,
-            sample.cells,
-            progress,
-            batch_size,
-            targets,
-            neighbours,
-            network.graph_prior,
-            links,
-        ),
+        network.mixture.arms.initialise_states(
+            cells, labels, links.unshared_covariance(network.mixture.arms)
+        )
+    schedule = Schedule(
+        network.mixture,
+        cells,
+        progress,
+        batch_size,
+        targets,
+        neighbours,
+        network.graph_prior,
+        links,
     )
+    for other in others:
+        present = torch.from_numpy(other.present)
+        if partition is not None:
+            companions.initialise(other, partition)
+        own_targets = None if targets is None else targets[:, present]
+        schedule.add(
+            Schedule(other.companion.mixture, other.cells, progress, batch_size, own_targets),
+            cells.take(present),
+        )
+    return _Run(sample, partition, others), schedule
 
 
 def _links(reader: CellReader) -> Links | None:
@@ -179,12 +212,12 @@ def _report(fitted: Fitted) -> None:
 class _Checkpoints:
     """Saves the model now and then. It holds no AnnData, so that it can go to another process."""
 
-    def __init__(self, fitted: Fitted, sample: Sample, partition: Partition | None, folder: Path):
-        self.fitted, self.sample, self.partition, self.folder = fitted, sample, partition, folder
+    def __init__(self, fitted: Fitted, run: _Run, schedule: Schedule, folder: Path):
+        self.fitted, self.run, self.schedule, self.folder = fitted, run, schedule, folder
         self.due = 0.0
 
     def __call__(self) -> None:
         if time.monotonic() >= self.due or not self.fitted.progress.steps_left:
-            usable = catalogued(self.fitted, self.sample, self.partition, None)
+            usable = self.run.conclude(self.fitted, self.schedule, None)
             _saving.save(usable, self.folder, "", True, None, {}, {})
             self.due = time.monotonic() + SECONDS_PER_CHECKPOINT

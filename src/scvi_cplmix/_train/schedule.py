@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._graph.prior import GraphPrior, Links, StatePrior
+from scvi_cplmix._nn.coupling import COUPLINGS
 from scvi_cplmix._nn.mixture import Mixture
 from scvi_cplmix._partition.neighbours import nearest_neighbours, random_walk
 
@@ -57,18 +58,31 @@ class Schedule:
             torch.zeros(cells.n_cells, dtype=torch.long) if targets is None else targets.amax(0) + 1
         )
         self.teaching_weights = labels.bincount()[labels].float().pow(-RARITY_WEIGHT).cumsum(0)
+        self.others: list[tuple[Schedule, Cells]] = []
+
+    def add(self, other: "Schedule", paired: Cells) -> None:
+        """Train another modality's arms too. `paired` are its cells in this one's features."""
+        self.others.append((other, paired))
+        self.learned.append(other.mixture)
 
     def to(self, device: torch.device) -> None:
         """Keep the cells on the device that trains."""
         self.cells, self.neighbours = self.cells.to(device), self.neighbours.to(device)
         self.teaching_weights = self.teaching_weights.to(device)
         self.targets = None if self.targets is None else self.targets.to(device)
+        self.others = [(other, paired.to(device)) for other, paired in self.others]
+        for other, _ in self.others:
+            other.to(device)
 
     def optimizer(self, learning_rate: float, *, fused: bool = True) -> tuple[Adam, LambdaLR]:
         """Adam and its schedule. What a guided start leaves far from its goal learns faster."""
         mixture, paces = self.mixture, {}
         if mixture.recipe.guided:
-            paces = dict.fromkeys(mixture.augmenter.parameters(), AUGMENTER_PACE)
+            paces = {
+                p: AUGMENTER_PACE
+                for part in (self, *(other for other, _ in self.others))
+                for p in part.mixture.augmenter.parameters()
+            }
             if isinstance(self.graph_prior, StatePrior):
                 paces |= dict.fromkeys(mixture.arms.state_parameters(), LINKED_STATE_PACE)
         groups = [
@@ -100,7 +114,22 @@ class Schedule:
         )
 
     def step(self) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss of a new minibatch, and its terms."""
+        """The loss of a new minibatch of each modality, and its terms."""
+        loss, terms, *_ = self._own_step()
+        for number, (other, paired) in enumerate(self.others, 1):
+            own_loss, _, rows, log_types = other._own_step()
+            # The other modality's arms learn from these. It has had its say in their targets.
+            with torch.no_grad():
+                partner = self.mixture.arms.read(
+                    paired.type_features[rows], paired.state_features[rows]
+                ).log_types
+            coupling = COUPLINGS[self.mixture.recipe.coupling](log_types, partner).mean()
+            terms[f"loss_{number}"], terms[f"coupling_{number}"] = own_loss, coupling
+            loss = loss + own_loss + self.mixture.recipe.coupling_weight * len(partner) * coupling
+        return loss, terms | {"loss": loss}
+
+    def _own_step(self) -> tuple[Tensor, dict[str, Tensor], Tensor, Tensor]:
+        """The loss, its terms, the rows of the minibatch, and the arms' log q(c|x) of them."""
         mixture = self.mixture
         rows = torch.randint(self.cells.n_cells, (self.batch_size,), device=self.neighbours.device)
         cells, teaching = self.cells.take(rows), self._teach_augmenter()
@@ -122,7 +151,7 @@ class Schedule:
         if self.links is not None and self.graph_prior is not None:
             terms["graph"] = self.graph_prior(mixture.arms, mixture.log_prior, self.links, cells)
             loss = loss + mixture.elbo_weight * terms["graph"]
-        return loss, {"loss": loss, **terms, **teaching}
+        return loss, {"loss": loss, **terms, **teaching}, rows, log_types[0]
 
     def _teach_augmenter(self) -> dict[str, Tensor]:
         features = self.cells.type_features

@@ -15,7 +15,7 @@ from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.routing import Division, division_features
 from scvi_cplmix._fitted.summaries import Summaries
 from scvi_cplmix._messages import InputError, logger, warn
-from scvi_cplmix._partition import evidence, gaps, merging, partition
+from scvi_cplmix._partition import evidence, merging, partition
 from scvi_cplmix._partition.branches import balanced, local_axes
 from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._partition.partition import Partition
@@ -97,10 +97,10 @@ def _look_again(
     arms = evidence.gather(
         views, unseen, candidates, counts, None, round(SPARE_CLUSTERS * (n_types or 2))
     )
-    points, most = gaps.softened(features), fitted.settings.max_types
-    parts = partition.decide(arms, points, merging.RULE, n_types, most)
+    most = fitted.settings.max_types
+    parts = partition.decide(arms, features, merging.RULE, n_types, most)
     if len(parts.names) == 1:
-        parts = partition.decide(arms, points, merging.RULE, 2, most)
+        parts = partition.decide(arms, features, merging.RULE, 2, most)
     return axes, expression @ axes, parts
 
 

@@ -1,6 +1,8 @@
 """Before the first step: the features, each arm's own evidence, and what the arms agree on."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -17,10 +19,12 @@ from scvi_cplmix._features.projection import MIN_COMPONENTS
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples, warn
-from scvi_cplmix._partition import branches, evidence, gaps, merging, partition
+from scvi_cplmix._partition import branches, evidence, merging, partition
+from scvi_cplmix._partition.anchoring import anchor
 from scvi_cplmix._partition.evidence import Evidence
 from scvi_cplmix._partition.neighbours import nearest_neighbours
-from scvi_cplmix._partition.partition import Partition
+from scvi_cplmix._partition.partition import Partition, Revision
+from scvi_cplmix._train.companions import OtherModality
 
 SPARE_CLUSTERS = 1.5
 
@@ -82,9 +86,14 @@ def fit_features(
 
 
 def arms_evidence(
-    reader: CellReader, sample: Sample, unseen: np.ndarray, candidates: Tensor, n_types: int | None
+    reader: CellReader,
+    sample: Sample,
+    unseen: np.ndarray,
+    candidates: Tensor,
+    n_types: int | None,
+    beside: Sequence[Tensor] = (),
 ) -> list[Evidence]:
-    """What each arm finds in its own cells and genes."""
+    """What each arm finds in its own cells and genes, and in any features `beside` them."""
     cells, at_least = sample.cells, math.ceil(SPARE_CLUSTERS * (n_types or 0))
     if reader.is_smoothed:
         return evidence.gather(
@@ -96,31 +105,49 @@ def arms_evidence(
     ]
     rna, counts = reader.rna, torch.from_numpy(sample.counts.toarray())
     uncorrected = rna.uncorrected(counts) * rna.scale if rna.covariates.levels else None
-    views = rna.without_genes(counts, cells.type_features, uncorrected, genes)
+    views = (
+        torch.cat([view, *beside], 1)
+        for view in rna.without_genes(counts, cells.type_features, uncorrected, genes)
+    )
+    uncorrected = None if uncorrected is None else torch.cat([uncorrected, *beside], 1)
     return evidence.gather(views, unseen, candidates, sample.counts, uncorrected, at_least)
 
 
 def find_partition(
-    reader: CellReader, sample: Sample, candidates: Tensor, settings: Settings
+    reader: CellReader,
+    sample: Sample,
+    candidates: Tensor,
+    settings: Settings,
+    others: Sequence[OtherModality] = (),
 ) -> Partition:
-    """What the arms agree on."""
-    unseen = evidence.left_out(len(sample.rows), settings.n_arms)
-    arms, points = (
-        arms_evidence(reader, sample, unseen, candidates, settings.n_types),
-        gaps.softened(sample.cells.type_features),
+    """What the arms agree on, revised by other modalities and then by the user's labels."""
+    unseen, earning = (
+        evidence.left_out(len(sample.rows), settings.n_arms),
+        [other for other in others if other.shared.shape[1]],
+    )
+    features = torch.cat(
+        [sample.cells.type_features, *(beside := [other.shared for other in earning])], 1
+    )
+    candidates = nearest_neighbours(features, evidence.N_CANDIDATES) if earning else candidates
+    arms = arms_evidence(reader, sample, unseen, candidates, settings.n_types, beside)
+    revisions: list[Revision] = [
+        partial(other.divide, settings) for other in earning if settings.n_types is None
+    ]
+    if sample.labels is not None:
+        given = sample.labels.codes.astype(int)
+        revisions.append(partial(anchor, given=given, features=features, neighbours=candidates))
+    found = partition.decide(
+        arms,
+        features,
+        merging.RULE,
+        settings.n_types,
+        settings.max_types,
+        domains=reader.is_smoothed,
+        revisions=revisions,
     )
     if sample.labels is not None:
-        return partition.decide_with_labels(
-            arms,
-            sample.cells.type_features,
-            candidates,
-            sample.labels,
-            merging.RULE,
-            settings.max_types,
-        )
-    return partition.decide(
-        arms, points, merging.RULE, settings.n_types, settings.max_types, domains=reader.is_smoothed
-    )
+        found.names[: len(sample.labels.categories)], found.pinned = sample.labels.categories, given
+    return found
 
 
 def digest(reader: CellReader) -> str:
