@@ -12,7 +12,9 @@ SUITES = {
     "images": "MNIST and dSprites",
     "graphs": "the graph priors",
     "planted": "simulations with a known number of types",
-    "mapping": "new cells, new types and a treatment as a state",
+    "mapping": "known labels, new cells and new types",
+    "modalities": "RNA with proteins, peaks or electrophysiology",
+    "conditions": "the tests between groups of samples",
     "speed": "whole jobs against time and memory",
 }
 

@@ -8,18 +8,16 @@ from functools import partial
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from sklearn.metrics import adjusted_rand_score, f1_score, roc_auc_score
+from sklearn.metrics import f1_score, roc_auc_score
 
 from benchmarks import annotators
 from benchmarks.metrics import score_partition
 from benchmarks.runner import Job, task_grid, timed
 from benchmarks.suite import SUITE, WITH_BATCHES, Task, codes, held_out_rule
-from scvi_cplmix import CplMixVI
 
 MIN_WITHHELD, N_WITHHELD = 30, 3
 LABELS_PER_TYPE = 5
 N_BINS = 10
-INTERFERON_GENES = r"ISG|IFI|MX\d|OAS|RSAD2|CXCL1[01]|LY6E|TNFSF10|APOBEC3A"
 Annotator = Callable[[Task, AnnData], tuple[np.ndarray, np.ndarray]]
 """From a reference and a query to the query's labels and their probabilities."""
 
@@ -119,23 +117,6 @@ def _resampled(task: Task) -> dict[str, float]:
     return {"calibration_error": calibration_error(obs["first_probability"].to_numpy(), is_same)}
 
 
-def _treatment(task: Task) -> dict[str, float]:
-    """Interferon as a state of the type that holds most CD14 monocytes."""
-    CplMixVI.setup_anndata(task.adata, state_covariate_keys=task.batch_key)
-    model = CplMixVI(task.adata, seed=task.seed)
-    model.train(enable_progress_bar=False)
-    types = model.get_cell_type_assignments()
-    monocytes = types[task.truth == "CD14 Mono"].mode()[0]
-    inside = (types == monocytes).to_numpy()
-    auroc = roc_auc_score(task.adata.obs[task.batch_key][inside], model.get_state()[inside, 0])
-    top = model.get_state_genes(monocytes).index[:10]
-    return {
-        "ari": adjusted_rand_score(task.truth, types),
-        "auroc": max(auroc, 1 - auroc),
-        "interferon_genes_in_top_10": top.str.match(INTERFERON_GENES).sum(),
-    }
-
-
 TRANSFERS: dict[str, Annotator] = {
     "cplmix": _cplmix,
     "logistic": annotators.logistic,
@@ -145,7 +126,7 @@ TRANSFERS: dict[str, Annotator] = {
 FEW = ["few_labels", "no_labels", "spreading"]
 METHODS = {name: partial(_transfer, annotate) for name, annotate in TRANSFERS.items()}
 METHODS |= {name: partial(_few_labels, method=name) for name in FEW}
-METHODS |= {"withheld": _withheld, "resampled": _resampled, "treatment": _treatment}
+METHODS |= {"withheld": _withheld, "resampled": _resampled}
 
 
 def jobs(options: Namespace) -> list[Job]:
@@ -153,12 +134,8 @@ def jobs(options: Namespace) -> list[Job]:
     methods_of = {name: [*FEW, "resampled"] for name in SUITE}
     for name in WITH_BATCHES:
         methods_of[name] += ["cplmix", "logistic", "celltypist", "withheld"]
-    for name, method in (
-        ("mesc_2batches", "scanvi"),
-        ("pancreas_5tech", "scanvi"),
-        ("kang_ifnb", "treatment"),
-    ):
-        methods_of[name].append(method)
+    for name in ("mesc_2batches", "pancreas_5tech"):
+        methods_of[name].append("scanvi")
     return task_grid(options, methods_of)
 
 

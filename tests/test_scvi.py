@@ -59,7 +59,9 @@ def test_the_hub_packs_and_opens_a_model(model, probabilities, tmp_path):
         str(tmp_path), anndata_version="0", model_parent_module="scvi_cplmix"
     )
     card = ModelCard("---\nlicense: mit\n---\nA reference.")
-    assert_same_probabilities(HubModel(str(tmp_path), metadata=metadata, model_card=card).model, probabilities)
+    assert_same_probabilities(
+        HubModel(str(tmp_path), metadata=metadata, model_card=card).model, probabilities
+    )
 
 
 def test_save_kwargs_reach_torch(model, tmp_path):

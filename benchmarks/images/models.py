@@ -3,20 +3,26 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from benchmarks.images.data import Images
-from benchmarks.images.features import N_COMPONENTS, Embed, convolutional_embedding
+from benchmarks.images.features import (
+    N_COMPONENTS,
+    N_FITTING_IMAGES,
+    Embed,
+    convolutional_embedding,
+    principal_components,
+)
 from benchmarks.vaes import IMAGE_WIDTHS, BaselineVAE, CascadeVAE, JointVAE, bernoulli
-from scvi_cplmix._config import RECIPES, Recipe
+from scvi_cplmix._config import RECIPES
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._nn.arms import Reading
-from scvi_cplmix._nn.augmenter import AutoencoderAugmenter, NeighbourAugmenter
+from scvi_cplmix._nn.augmenter import AutoencoderAugmenter, IdentityAugmenter, NeighbourAugmenter
 from scvi_cplmix._nn.dense_arms import DenseArms
 from scvi_cplmix._nn.layers import arm_layers
 from scvi_cplmix._nn.linear_arms import TypeEncoder
@@ -88,19 +94,24 @@ def default_recipe(images: Images, n_epochs: float, n_arms: int = 2, **changes: 
     return _fit(mixture, images, embed, n_epochs)
 
 
-def paper_recipe(images: Images, n_epochs: float, **changes: float) -> Trained:
+def paper_recipe(images: Images, n_epochs: float, **changes: Any) -> Trained:
     """Section J's settings: λ is 1 for MNIST and 10 for dSprites."""
-    recipe: Recipe = replace(
-        RECIPES["paper"],
-        temperature=0.67,
-        batch_size=256,
-        learning_rate=1e-4,
-        **{"coupling_weight": 1.0 if images.draw is None else 10.0} | changes,
+    section_j = {"temperature": 0.67, "batch_size": 256, "learning_rate": 1e-4}
+    section_j["coupling_weight"] = 1.0 if images.draw is None else 10.0
+    recipe, n_pixels = replace(RECIPES["paper"], **section_j | changes), images.pixels.shape[1]
+    arms = PaperArms(recipe.n_arms, images.n_types, images.n_states, n_pixels, IMAGE_WIDTHS)
+    augmenter = (
+        IdentityAugmenter(n_pixels)
+        if recipe.augmenter == "walk"
+        else AutoencoderAugmenter(n_pixels, IMAGE_WIDTHS, arms.likelihood)
     )
-    n_pixels = images.pixels.shape[1]
-    arms = PaperArms(2, images.n_types, images.n_states, n_pixels, IMAGE_WIDTHS)
-    mixture = Mixture(arms, AutoencoderAugmenter(n_pixels, IMAGE_WIDTHS), recipe)
-    return _fit(mixture, images, lambda pixels: pixels, n_epochs)
+    return _fit(Mixture(arms, augmenter, recipe), images, lambda pixels: pixels, n_epochs)
+
+
+def agreeing_recipe(images: Images, n_epochs: float, n_arms: int = 2) -> Trained:
+    """The paper's arms from a random start, with another coupling and real images as copies."""
+    changes = {"coupling": "balanced_agreement", "coupling_weight": 300.0, "augmenter": "walk"}
+    return paper_recipe(images, n_epochs, learning_rate=1e-3, n_arms=n_arms, **changes)
 
 
 def _fit(mixture: Mixture, images: Images, embed: Embed, n_epochs: float) -> Trained:
@@ -122,6 +133,10 @@ def _fit(mixture: Mixture, images: Images, embed: Embed, n_epochs: float) -> Tra
         found = partition.decide(arms, cells.type_features, RULE, images.n_types, images.n_types)
         targets = torch.from_numpy(found.targets[:n_arms])
         mixture.initialise(cells, torch.from_numpy(found.types), targets)
+    elif recipe.augmenter == "walk":
+        neighbours = nearest_neighbours(
+            principal_components(images.pixels[:N_FITTING_IMAGES])(images.pixels)
+        )
     Schedule(mixture, cells, progress, recipe.batch_size, targets, neighbours).run(
         recipe.learning_rate
     )

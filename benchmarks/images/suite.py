@@ -16,6 +16,8 @@ from scvi_cplmix._seeding import seeded
 MODELS: dict[str, Callable[[data.Images, float], models.Trained]] = {
     "cplmix": models.default_recipe,
     "paper": models.paper_recipe,
+    "agreeing": models.agreeing_recipe,
+    "agreeing_one_arm": lambda images, n_epochs: models.agreeing_recipe(images, n_epochs, n_arms=1),
     "one_arm": lambda images, n_epochs: models.default_recipe(images, n_epochs, n_arms=1),
     "jointvae": models.joint_vae,
     "cascadevae": models.cascade_vae,

@@ -57,10 +57,12 @@ class Recipe:
 
     arms: Literal["linear", "dense"] = "linear"
     """Linear arms work on principal components, and dense arms on log(1 + CPM) of the genes."""
-    augmenter: Literal["neighbours", "autoencoder", "identity"] = "neighbours"
-    """What makes the arms' copies."""
-    coupling: Literal["agreement", "aitchison", "perturbed_aitchison"] = "agreement"
-    """How disagreement between two arms is measured."""
+    augmenter: Literal["neighbours", "autoencoder", "walk", "identity"] = "neighbours"
+    """What makes the arms' copies. ``"walk"`` takes real cells, a few neighbours away."""
+    coupling: Literal["agreement", "balanced_agreement", "aitchison", "perturbed_aitchison"] = (
+        "agreement"
+    )
+    """How disagreement between two arms is measured. The balanced form favours equal types."""
     coupling_weight: float = 100.0
     """λ, the price of disagreement."""
     guided: bool = True

@@ -230,21 +230,23 @@ class CplMixVI(BaseModelClass):
     ) -> None:
         """Train the augmenter and the arms, and find the types.
 
-        A second call goes on from where the first one ended, or was interrupted.
+        A second call goes on from where the first one ended, or was interrupted. After
+        :meth:`load_query_data` it adds the query's new types, and changes no other.
 
         Parameters
         ----------
         max_epochs, max_steps
             The budget of this call, in passes over the training cells or in steps. By default it
-            is the recipe's, or what an interrupted run had left. All stages scale to fit it.
+            is the recipe's, or what an interrupted run had left.
         accelerator, devices
-            Where to train, as in Lightning.
+            Where to train, as in Lightning. Several devices share the budget, unless it is
+            `max_steps`.
         train_size, validation_size
             Shares of the cells to learn from and to evaluate on. By default none are held out.
         batch_size
             Cells in each step, for each process.
         early_stopping
-            Stop once the types are revised and the evidence bound no longer improves.
+            Stop once the evidence bound no longer improves.
         plan_kwargs
             ``{"lr": ...}`` sets the learning rate.
         checkpoint_dir
@@ -269,7 +271,8 @@ class CplMixVI(BaseModelClass):
             plan_kwargs or {},
             checkpoint_dir,
             enable_progress_bar,
-            {"accelerator": accelerator, "devices": devices} | trainer_kwargs,
+            {"accelerator": _scvi.chosen_accelerator(accelerator), "devices": devices}
+            | trainer_kwargs,
         )
         run.train(self._fitted, self._data(None), options, self._adopt)
 
@@ -1088,7 +1091,7 @@ class CplMixVI(BaseModelClass):
 
     def to_device(self, device: str | int | torch.device) -> None:
         """Move the arms and the augmenter. Counts become features on the CPU, next to the file."""
-        self._fitted.network.move(torch.device(device))
+        self._fitted.network.to(torch.device(device))
 
     @classmethod
     def setup_annbatch(cls, *args: Any, **kwargs: Any) -> NoReturn:

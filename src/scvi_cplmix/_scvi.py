@@ -84,6 +84,13 @@ def no_manager(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+def chosen_accelerator(accelerator: str) -> str:
+    """``"auto"`` is CUDA or the CPU. Lightning would also take Apple's MPS, which lacks float64."""
+    if accelerator != "auto":
+        return accelerator
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def device(accelerator: str, index: int | str) -> torch.device:
-    """The device that scvi-tools would choose for these arguments."""
-    return parse_device_args(accelerator, index, "torch", True)[2]
+    """The device that these arguments stand for in scvi-tools."""
+    return parse_device_args(chosen_accelerator(accelerator), index, "torch", True)[2]

@@ -14,7 +14,8 @@ def reseed(seed: int, device: torch.device) -> None:
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
     if device != CPU:
-        torch.get_device_module(device).manual_seed(seed)
+        with torch.accelerator.device_index(device.index):
+            torch.get_device_module(device).manual_seed(seed)
 
 
 @contextmanager

@@ -46,6 +46,19 @@ def test_the_papers_recipe_reconstructs_better_than_it_started(bars):
     assert errors[1] < errors[0] - 0.01
 
 
+def test_long_training_keeps_the_copies_pixels_and_the_types_apart(bars):
+    trained = models.paper_recipe(bars, 300, learning_rate=3e-3, coupling_weight=0.01)
+    copies = trained.mixture.augmenter.eval().sample(bars.pixels, 2)
+    # Beyond these bounds, a Bernoulli loss falls without end, and the arms chase it.
+    assert 0 <= copies.min() < copies.max() <= 1
+    assert score_partition(bars.labels, trained.infer(bars.pixels)[0])["accuracy"] > 0.9
+
+
+def test_agreeing_arms_find_the_bars_from_a_random_start(bars):
+    types = models.agreeing_recipe(bars, 40).infer(bars.pixels)[0]
+    assert score_partition(bars.labels, types)["accuracy"] == 1
+
+
 def test_jointvae_pays_for_the_distance_from_its_capacities(bars):
     vae = JointVAE(144, 3, 2)
     for layer in (vae.encoder[-1], vae.decoder[-1]):

@@ -197,5 +197,5 @@ def test_two_processes_end_with_equal_weights(tmp_path, strategy):
         assert first["draw"] != second["draw"]
     adata = small()
     model = CplMixVI.load(tmp_path / "default", adata)
-    assert steps(model) == [40]
+    assert steps(model) == [50, 75]  # half of one process's steps
     assert ari_after_learning(model, adata.obs["cell_type"]) == 1

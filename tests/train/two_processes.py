@@ -25,7 +25,7 @@ if __name__ == "__main__":
     for recipe, n_types in [("default", None), ("paper", 3)][: 1 + (strategy == "ddp")]:
         model = CplMixVI(adata, n_types, recipe=recipe)
         model.train(
-            max_steps=40,
+            max_steps=None if recipe == "default" else 40,
             accelerator="cpu",
             devices=2,
             strategy=strategy,

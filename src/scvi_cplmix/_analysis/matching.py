@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
+from scipy.spatial import KDTree
 from torch import Tensor
 from torch.distributions import Normal
+from torch.nn.functional import pad
 
 from scvi_cplmix._analysis import states
 from scvi_cplmix._analysis.per_cell import per_cell
@@ -20,7 +22,6 @@ from scvi_cplmix._graph.prior import PairwiseStatePrior, expected_distance
 from scvi_cplmix._messages import InputError
 
 PAIRS_PER_CHUNK = 2**16
-DISTANCES_PER_CHUNK = 2**23
 SHORTLIST = 200
 
 
@@ -49,29 +50,33 @@ def best_matches(
     n_matches, cells = whole_number("n_matches", n_matches, 1), _posterior(fitted, reader)
     rows = torch.from_numpy(row_numbers(indices, cells.names))
     # A learned correlation can only be had pair by pair, so it reorders a shortlist.
-    n_listed = min(n_matches + SHORTLIST * (cells.state_features is not None), len(cells.names))
-    own_part = (cells.mean.square() + cells.scale.square()).sum(1)
-    matches, distances = [], []
-    for part in rows.split(max(DISTANCES_PER_CHUNK // len(cells.names), 1)):
-        rough = own_part - 2 * cells.mean[part] @ cells.mean.T
-        rough[cells.types[part, None] != cells.types] = torch.inf
-        rough[torch.arange(len(part)), part] = torch.inf
-        listed = rough.topk(n_listed, largest=False).indices
-        exact = _distances(fitted, cells, part.repeat_interleave(n_listed), listed.ravel())
-        exact = exact.view(-1, n_listed).masked_fill(listed == part[:, None], torch.inf)
-        best = exact.topk(min(n_matches, n_listed), largest=False)
-        matches.append(listed.gather(1, best.indices))
-        distances.append(best.values)
-    distance = torch.cat(distances)
+    n_listed = min(n_matches + 1 + SHORTLIST * (cells.state_features is not None), len(cells.names))
+    listed = _nearest_of_type(cells, rows, n_listed)
+    exact = _distances(fitted, cells, rows.repeat_interleave(n_listed), listed.ravel())
+    exact = exact.view(-1, n_listed).masked_fill(listed == rows[:, None], torch.inf)
+    distance, places = exact.topk(min(n_matches, n_listed), largest=False)
     row, rank = distance.isfinite().nonzero().T
     return pd.DataFrame(
         {
             "cell": cells.names[rows[row].numpy()],
-            "match": cells.names[torch.cat(matches)[row, rank].numpy()],
+            "match": cells.names[listed.gather(1, places)[row, rank].numpy()],
             "rank": rank.numpy() + 1,
             "distance": distance[row, rank].numpy(),
         }
     )
+
+
+def _nearest_of_type(cells: _Posterior, rows: Tensor, n_listed: int) -> Tensor:
+    """The least expected distances under independence. Spare places hold the cell itself."""
+    listed = rows[:, None].repeat(1, n_listed)
+    # A candidate's own variance adds to its distance, as one more coordinate would.
+    places = torch.column_stack([cells.mean, cells.scale.norm(dim=1)])
+    for kind in cells.types[rows].unique():
+        members, asking = (cells.types == kind).nonzero()[:, 0], cells.types[rows] == kind
+        n_found = min(n_listed, len(members))
+        found = KDTree(places[members]).query(pad(cells.mean[rows[asking]], (0, 1)), n_found)[1]
+        listed[asking, :n_found] = members[found.reshape(-1, n_found)]
+    return listed
 
 
 def _posterior(fitted: Fitted, reader: CellReader) -> _Posterior:

@@ -9,7 +9,7 @@ from anndata import AnnData
 from anndata.abc import CSCDataset
 from scipy import sparse
 
-from scvi_cplmix._messages import InputError
+from scvi_cplmix._messages import InputError, progress
 
 VALUES_PER_CHUNK = 2**23
 CELLS_PER_CHUNK = 2048
@@ -77,13 +77,15 @@ def read_chunks(
     in_memory = isinstance(matrix, np.ndarray) or sparse.issparse(matrix)
     # A file is read in runs of rows, and gives the wanted ones of each.
     runs = (np.arange(len(rows)) if in_memory else rows) // step
-    for part in np.split(rows, np.flatnonzero(np.diff(runs)) + 1) if len(rows) else []:
-        run = slice(int(part[0]), int(part[-1]) + 1)
-        if run.stop - run.start == len(part):
-            chunk = _canonical(_rows_of(matrix, run))
-        else:
-            chunk = _canonical(matrix[part] if in_memory else matrix[run][part - run.start])
-        yield part, chunk if len(columns) == n_genes else chunk[:, columns]
+    with progress("Reading cells", len(rows)) as bar:
+        for part in np.split(rows, np.flatnonzero(np.diff(runs)) + 1) if len(rows) else []:
+            run = slice(int(part[0]), int(part[-1]) + 1)
+            if run.stop - run.start == len(part):
+                chunk = _canonical(_rows_of(matrix, run))
+            else:
+                chunk = _canonical(matrix[part] if in_memory else matrix[run][part - run.start])
+            yield part, chunk if len(columns) == n_genes else chunk[:, columns]
+            bar.update(len(part))
 
 
 def _rows_of(matrix: Any, run: slice) -> Any:

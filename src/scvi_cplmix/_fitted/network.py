@@ -1,5 +1,8 @@
 """Every weight that a model learns, in one torch module."""
 
+from collections.abc import Callable
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -102,11 +105,12 @@ class Network(nn.Module):
         for name, buffer in self.get_submodule(part).named_buffers(part):
             buffer.resize_as_(weights[name])
 
-    def move(self, device: torch.device) -> None:
-        """Move the parts that read features."""
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `to`, `cuda` and `cpu`. The features stay on the CPU, where counts are read."""
         for part in (self.mixture, self.graph_prior, *(other.mixture for other in self.others())):
             if part is not None:
-                part.to(device)
+                part._apply(fn, recurse)
+        return self
 
 
 def _graph_prior(settings: Settings, n_types: int, n_features: int) -> GraphPrior:

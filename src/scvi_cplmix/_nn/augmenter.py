@@ -1,10 +1,11 @@
 """Generators of copies that keep a cell's type and redraw the rest."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Normal
+from torch.distributions import Distribution, Normal
 
 from scvi_cplmix._nn.arms import normal, state_divergence
 from scvi_cplmix._nn.dense_arms import WIDTHS, squared_error
@@ -65,10 +66,20 @@ class NeighbourAugmenter(Augmenter):
 
 
 class AutoencoderAugmenter(Augmenter):
-    """The paper's augmenter: a VAE like one arm without a type, which resamples the cell."""
+    """The paper's augmenter: a VAE like one arm without a type, which resamples the cell.
 
-    def __init__(self, n_features: int, widths: tuple[int, ...] = WIDTHS):
+    Its `likelihood` must be the arms' own. They reconstruct its copies, and their loss has no
+    lower bound on values that their likelihood does not allow.
+    """
+
+    def __init__(
+        self,
+        n_features: int,
+        widths: tuple[int, ...] = WIDTHS,
+        likelihood: Callable[[Tensor], Distribution] = squared_error,
+    ):
         super().__init__(N_LATENT)
+        self.likelihood = likelihood
         self.encoder = nn.Sequential(
             arm_layers(1, [n_features, *widths], batch_norm=True),
             ArmLinear(1, widths[-1], 2 * N_LATENT),
@@ -85,12 +96,12 @@ class AutoencoderAugmenter(Augmenter):
         """Decode draws from q(z|x)."""
         posterior = self.posterior(x)
         z = posterior.loc + posterior.scale * noise
-        return self.decoder(z.flatten(0, 1)).view(len(noise), *x.shape)
+        return self.likelihood(self.decoder(z.flatten(0, 1))).mean.view(len(noise), *x.shape)
 
     def loss(self, x: Tensor, relative: Tensor) -> dict[str, Tensor]:
         """The negative evidence bound. No other cell teaches this augmenter."""
         posterior = self.posterior(x)
-        decoded = squared_error(self.decoder(posterior.rsample()))
+        decoded = self.likelihood(self.decoder(posterior.rsample()))
         return {
             "augmenter_loss": -decoded.log_prob(x).sum(-1).mean(),
             "augmenter_kl": state_divergence(posterior).sum(-1).mean(),
@@ -115,5 +126,6 @@ class IdentityAugmenter(Augmenter):
 AUGMENTERS = {
     "neighbours": NeighbourAugmenter,
     "autoencoder": AutoencoderAugmenter,
+    "walk": IdentityAugmenter,  # the schedule draws real cells, and outside training there are none
     "identity": IdentityAugmenter,
 }

@@ -5,6 +5,7 @@ Each measure takes the log-probabilities of the first and of the second arm of e
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,13 +17,13 @@ MIN_SHARE = 0.01
 MIN_VARIANCE = 1e-8
 
 
-def agreement(log_a: Tensor, log_b: Tensor) -> Tensor:
+def agreement(log_a: Tensor, log_b: Tensor, bonus: float = RARITY_BONUS) -> Tensor:
     """Minus the log-probability that both arms draw the same type, with rare types worth more.
 
     With no bonus it pays to put all cells in one type; with a bonus of 1, to make types equal.
     """
     share, _ = minibatch_moments((_exp(log_a) + _exp(log_b)) / 2)
-    both = log_a + log_b - RARITY_BONUS * (share + MIN_SHARE).log()
+    both = log_a + log_b - bonus * (share + MIN_SHARE).log()
     largest = both.detach().amax(-1, keepdim=True)
     return -(_exp(both - largest).sum(-1).log() + largest[..., 0])
 
@@ -50,6 +51,7 @@ def perturbed_aitchison(log_a: Tensor, log_b: Tensor) -> Tensor:
 
 COUPLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "agreement": agreement,
+    "balanced_agreement": partial(agreement, bonus=1.0),
     "aitchison": aitchison,
     "perturbed_aitchison": perturbed_aitchison,
 }

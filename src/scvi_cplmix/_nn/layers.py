@@ -1,18 +1,22 @@
 """Layers that hold one set of weights for each arm, and run all arms in one product."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from itertools import pairwise
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.distributed.nn.functional import all_reduce
+
+N_PROCESSES = ContextVar("N_PROCESSES", default=1)
+"""How many processes share the step in hand. A process group of the user's own does not count."""
 
 
 def minibatch_moments(values: Tensor) -> tuple[Tensor, Tensor]:
     """Mean and variance over the cells of a minibatch, pooled over all processes."""
     moments = torch.stack([values, values.square()]).mean(-2, keepdim=True)
-    if distributed.is_initialized():
-        moments = all_reduce(moments) / distributed.get_world_size()
+    if N_PROCESSES.get() > 1:
+        moments = all_reduce(moments) / N_PROCESSES.get()
     mean, mean_square = moments
     return mean, (mean_square - mean.square()).clamp_min(0)
 

@@ -26,12 +26,14 @@ def nearest_neighbours(features: Tensor, n_neighbours: int | None = None) -> Ten
     n_cells = len(features)
     n_neighbours = min(n_neighbours or n_neighbours_for(n_cells), n_cells - 1)
     directions = pad(normalize(features, dim=1), (0, 0, 0, -n_cells % BLOCK))
-    found = torch.empty(n_cells, n_neighbours, dtype=torch.long)
-    chunks = torch.arange(n_cells).split(max(SIMILARITIES_PER_CHUNK // n_cells, MIN_CHUNK))
-    workspace = torch.empty(len(chunks[0]), len(directions))
+    found = features.new_empty(n_cells, n_neighbours, dtype=torch.long)
+    chunks = torch.arange(n_cells, device=found.device).split(
+        max(SIMILARITIES_PER_CHUNK // n_cells, MIN_CHUNK)
+    )
+    workspace = features.new_empty(len(chunks[0]), len(directions))
     for rows in chunks:
         similarity = torch.mm(directions[rows], directions.T, out=workspace[: len(rows)])
-        similarity[torch.arange(len(rows)), rows] = similarity[:, n_cells:] = -torch.inf
+        similarity[chunks[0][: len(rows)], rows] = similarity[:, n_cells:] = -torch.inf
         found[rows] = _largest(similarity, n_neighbours)
     return found
 
@@ -41,7 +43,7 @@ def _largest(values: Tensor, k: int) -> Tensor:
     blocks = values.view(len(values), BLOCK, -1)
     n_blocks = blocks.shape[2]
     best = blocks.amax(1).topk(min(k, n_blocks), sorted=False).indices
-    candidates = (best[:, :, None] + n_blocks * torch.arange(BLOCK)).flatten(1)
+    candidates = (best[:, :, None] + n_blocks * torch.arange(BLOCK, device=best.device)).flatten(1)
     return candidates.gather(1, values.gather(1, candidates).topk(k).indices)
 
 

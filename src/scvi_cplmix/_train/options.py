@@ -38,10 +38,14 @@ class Options:
             raise InputError(f"`plan_kwargs` takes only 'lr', not {self.plan_kwargs}.")
         positive_number("plan_kwargs['lr']", self.plan_kwargs.get("lr", 1))
 
-    def budget(self, recipe: Recipe, steps_left: int, steps_per_pass: int, effort: int) -> int:
+    def budget(self, recipe: Recipe, steps_left: int, steps_per_pass: int, effort: float) -> int:
         """The number of steps to take now."""
         limits = self.max_steps, self.max_epochs and self.max_epochs * steps_per_pass
-        usual = recipe.n_epochs * steps_per_pass if recipe.n_epochs else recipe.n_steps * effort
+        usual = (
+            recipe.n_epochs * steps_per_pass
+            if recipe.n_epochs
+            else math.ceil(recipe.n_steps * effort)
+        )
         return min(filter(None, limits), default=steps_left or usual)
 
     def split(self, rows: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:

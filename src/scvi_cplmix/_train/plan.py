@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextvars import copy_context
 from copy import deepcopy
 from dataclasses import asdict
 from typing import Any
@@ -13,6 +14,7 @@ from tqdm.auto import tqdm
 
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.progress import SCVI_NAMES
+from scvi_cplmix._nn.layers import N_PROCESSES
 from scvi_cplmix._seeding import reseed
 from scvi_cplmix._train.schedule import Schedule
 
@@ -42,7 +44,7 @@ class Plan(LightningModule):
         self.after_epoch = after_epoch
         self.terms: dict[str, list[Tensor]] = defaultdict(list)
         self.watched: list[float] = []
-        self.last_good = deepcopy(self.state_dict())
+        self._keep_weights()
 
     def get_extra_state(self) -> dict[str, Any]:
         """Progress travels with the weights, also back from a spawned process."""
@@ -75,7 +77,9 @@ class Plan(LightningModule):
 
     def training_step(self, *_: object) -> Tensor:
         """The loss of a minibatch, which the schedule draws from cells on the device."""
-        loss, terms = self.schedule.step()
+        context = copy_context()
+        context.run(N_PROCESSES.set, self.trainer.world_size)
+        loss, terms = context.run(self.schedule.step)
         for name, term in terms.items():
             self.terms[name].append(term.detach())
         return loss
@@ -104,7 +108,7 @@ class Plan(LightningModule):
         if self.early_stopping and self._has_converged(logged):
             self.trainer.should_stop = True
             progress.steps_planned = progress.steps_done
-        self.last_good = deepcopy(self.state_dict())
+        self._keep_weights()
         if self.after_epoch is not None and self.trainer.is_global_zero:
             self.after_epoch()
 
@@ -119,11 +123,15 @@ class Plan(LightningModule):
         earlier, recent = self.watched[:-PATIENCE], self.watched[-PATIENCE:]
         return bool(earlier) and min(recent) > min(earlier) - MIN_IMPROVEMENT * abs(min(earlier))
 
+    def _keep_weights(self) -> None:
+        self.last_good = deepcopy(self.learned.state_dict()), self.schedule.progress.steps_done
+
     def _require_finite(self) -> None:
-        tensors = [*self.terms["loss"], *self.mixture.parameters()]
-        finite = all(bool(tensor.isfinite().all()) for tensor in tensors)
-        if not self.trainer.strategy.reduce_boolean_decision(finite):
-            self.load_state_dict(self.last_good)
+        tensors = [*self.terms["loss"], *self.learned.parameters()]
+        finite = torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
+        if not self.trainer.strategy.reduce_boolean_decision(bool(finite)):
+            weights, self.schedule.progress.steps_done = self.last_good
+            self.learned.load_state_dict(weights)
             raise FloatingPointError(
                 "Training stopped because the loss became NaN or infinite. The model is back at "
                 f"its last good weights, from step {self.schedule.progress.steps_done}. Train "

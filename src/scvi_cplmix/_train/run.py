@@ -60,15 +60,18 @@ def train(
     rows, held_out = options.split(sampling.training_rows(reader, labels), settings.seed)
     fitted = replace(fitted, training_rows=rows, validation_rows=held_out)
     batch_size = options.batch_size or recipe.batch_size
-    steps_per_pass = math.ceil(len(rows) / batch_size)
     effort = LINKED_STATE_EFFORT if isinstance(fitted.network.graph_prior, StatePrior) else 1
-    n_steps = options.budget(recipe, progress.steps_left, steps_per_pass, effort)
 
     with seeded(settings.seed), lightning.quiet():
-        trainer = Trainer(
-            max_steps=n_steps, max_epochs=-1, **NO_FILES_OR_SUMMARY | options.trainer_kwargs
+        trainer = Trainer(max_epochs=-1, **NO_FILES_OR_SUMMARY | options.trainer_kwargs)
+        # Processes cannot be forked from one that has used a GPU.
+        device = CPU if trainer.strategy.launcher else trainer.strategy.root_device
+        steps_per_pass = math.ceil(len(rows) / (batch_size * trainer.world_size))
+        n_steps = options.budget(
+            recipe, progress.steps_left, steps_per_pass, effort / trainer.world_size
         )
-        run, schedule = _prepare(fitted, reader, rows, labels, batch_size)
+        trainer.fit_loop.epoch_loop.max_steps = n_steps
+        run, schedule = _prepare(fitted, reader, rows, labels, batch_size, device)
         progress.steps_planned = progress.steps_done + n_steps
         plan = Plan(
             schedule,
@@ -79,8 +82,6 @@ def train(
             show_progress=options.show_progress,
             after_epoch=_Checkpoints(fitted, run, schedule, Path(folder)) if folder else None,
         )
-        # Processes cannot be forked from one that has used a GPU.
-        device = CPU if trainer.strategy.launcher else trainer.strategy.root_device
         try:
             with lightning.interruptible(trainer), seeded(settings.seed, device):
                 # Not a `range`, which Lightning cannot rebuild in a spawned process.
@@ -89,7 +90,7 @@ def train(
                     np.arange(steps_per_pass if options.max_epochs else STEPS_PER_EPOCH),
                 )
         finally:
-            fitted.network.eval().move(trainer.strategy.root_device)
+            fitted.network.eval().to(trainer.strategy.root_device)
             deliver(fitted := run.conclude(fitted, schedule, reader))
     if trainer.is_global_zero:
         _report(fitted)
@@ -125,6 +126,7 @@ def _prepare(
     rows: np.ndarray,
     given: pd.Categorical | None,
     batch_size: int,
+    device: torch.device,
 ) -> tuple[_Run, Schedule]:
     """The cells and the schedule. A first run also fits the features and starts the arms."""
     settings, network, progress, is_new = (
@@ -141,7 +143,7 @@ def _prepare(
     if is_new:
         progress.data_digest = start.digest(reader)
     if is_new and settings.recipe.guided:
-        neighbours = nearest_neighbours(cells.type_features, N_CANDIDATES)
+        neighbours = nearest_neighbours(cells.type_features.to(device), N_CANDIDATES).cpu()
         partition = start.find_partition(reader, sample, neighbours, settings, others)
         progress.merge_scores, progress.merge_sides = partition.merge_scores, partition.merge_sides
         progress.n_types_wanted = partition.n_types_wanted
@@ -198,7 +200,8 @@ def _report(fitted: Fitted) -> None:
     elif n_found < (settings.n_types or 0):
         warn(
             f"The model collapsed: only {n_found} of the {settings.n_types} types hold cells. "
-            "Ask for fewer types, or use the default recipe."
+            "The data may hold fewer, or the coupling may outweigh the reconstruction. Ask for "
+            "fewer types, lower `coupling_weight`, or use the default recipe."
         )
     elif settings.n_types is None and progress.n_types_wanted >= settings.max_types:
         warn(

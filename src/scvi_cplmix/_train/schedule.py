@@ -46,7 +46,7 @@ class Schedule:
         )
         self.learned = nn.ModuleList([mixture] if graph_prior is None else [mixture, graph_prior])
         if neighbours is None:
-            walks = mixture.recipe.augmenter == "neighbours"
+            walks = mixture.recipe.augmenter in ("neighbours", "walk")
             neighbours = (
                 nearest_neighbours(cells.type_features)
                 if walks
@@ -133,11 +133,7 @@ class Schedule:
         mixture = self.mixture
         rows = torch.randint(self.cells.n_cells, (self.batch_size,), device=self.neighbours.device)
         cells, teaching = self.cells.take(rows), self._teach_augmenter()
-        if self.progress.share_done < AUGMENTER_WARMUP:
-            copies = cells.type_features.expand(mixture.arms.n_arms, -1, -1)
-        else:
-            copies = mixture.augmenter.sample(cells.type_features, mixture.arms.n_arms)
-        loss, terms, log_types, _ = mixture(cells, copies)
+        loss, terms, log_types, _ = mixture(cells, self._copies(rows, cells.type_features))
         loss = loss + sum(teaching.values())
         if self.targets is not None:
             wanted = self.targets[:, rows].expand(len(log_types), -1, -1)
@@ -152,6 +148,15 @@ class Schedule:
             terms["graph"] = self.graph_prior(mixture.arms, mixture.log_prior, self.links, cells)
             loss = loss + mixture.elbo_weight * terms["graph"]
         return loss, {"loss": loss, **terms, **teaching}, rows, log_types[0]
+
+    def _copies(self, rows: Tensor, features: Tensor) -> Tensor:
+        n_arms = self.mixture.arms.n_arms
+        if self.mixture.recipe.augmenter == "walk":
+            ends = random_walk(self.neighbours, rows.repeat(n_arms))
+            return self.cells.type_features[ends.view(n_arms, -1)]
+        if self.progress.share_done < AUGMENTER_WARMUP:
+            return features.expand(n_arms, -1, -1)
+        return self.mixture.augmenter.sample(features, n_arms)
 
     def _teach_augmenter(self) -> dict[str, Tensor]:
         features = self.cells.type_features
