@@ -101,7 +101,7 @@ def scvi_latent(adata: AnnData, batch_key: str | None, seed: int) -> np.ndarray:
 
 
 def scranpy_clusters(adata: AnnData, n_threads: int = 2) -> np.ndarray:
-    """Variable genes, 25 components, the shared-neighbour graph and scranpy's default clustering."""
+    """Variable genes, 25 components, the shared-neighbour graph and the default clustering."""
     import scranpy
 
     counts = adata.X.T

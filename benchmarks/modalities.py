@@ -42,7 +42,7 @@ def _shuffled(task: Task, key: str, kind: str) -> np.ndarray:
 
 
 def _components(values: sparse.spmatrix | np.ndarray, kind: str) -> np.ndarray:
-    """Each kind's usual embedding: LSI less its first axis, or the components of CLR or z-scores."""
+    """The usual embedding: LSI less its first axis, or the components of CLR or z-scores."""
     if kind == "peaks":
         weighted = TfidfTransformer().fit_transform(values)
         return TruncatedSVD(N_COMPONENTS + 1, random_state=0).fit_transform(weighted)[:, 1:]

@@ -18,9 +18,11 @@ from scvi_cplmix._partition import merging
 
 # Sets of one tissue or one study are in the same half.
 HALVES = {
-    "first": "cite_pbmc10k cite_pbmc_49adt kang_8donors kang_ifnb pbmc3k pbmc4k pbmc_facs teaseq_pbmc "
+    "first": "cite_pbmc10k cite_pbmc_49adt kang_8donors kang_ifnb pbmc3k pbmc4k pbmc_facs "
+    "teaseq_pbmc "
     "jurkat_rare li_cell_lines mesc_2batches snare_cell_lines mouse_bladder mouse_gut",
-    "second": "baron_human1 baron_human_4donors endocrinogenesis pancreas_5tech pdac_a merfish_hypothalamus "
+    "second": "baron_human1 baron_human_4donors endocrinogenesis pancreas_5tech pdac_a "
+    "merfish_hypothalamus "
     "mop_10x patchseq_m1 snare_cortex zeisel2015 chimera_tal1 worm_embryo paul15 cosmx_lung",
 }
 HALF_OF = {name: half for half, names in HALVES.items() for name in names.split()}

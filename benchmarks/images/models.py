@@ -72,7 +72,7 @@ class GuidedArms(PaperArms):
         return Reading(self.type_head(type_features), state_features)
 
     def state(self, summary: Tensor, c: Tensor) -> Distribution:
-        """q(s|c,x). The pixels' error would outweigh all else on q(c|x), and cut digits by style."""
+        """q(s|c,x). The pixels' error would rule q(c|x), and cut digits by style."""
         return super().state(self.encoder(summary), c.detach())
 
     def decode(self, c: Tensor, s: Tensor) -> Distribution:

@@ -51,8 +51,9 @@ LevelName = Literal["coarse", "default", "fine"]
 class CplMixVI(BaseModelClass):
     """Finds discrete cell types, and the continuous states within them.
 
-    Several mixture VAEs, the arms, each see a copy of a cell from a learned augmenter, and must
-    agree on its type.
+    Several mixture VAEs, the arms, each start from their own share of the cells and genes. The
+    types are what they agree on. Each then sees its own learned copy of a cell, and they train
+    towards one labelling.
 
     Parameters
     ----------
@@ -81,6 +82,9 @@ class CplMixVI(BaseModelClass):
     >>> model.train()
     >>> adata.obs["type"] = model.get_cell_type_assignments()
     """
+
+    _fitted: Fitted
+    _dataset: Dataset | None
 
     def __init__(
         self,
@@ -338,8 +342,9 @@ class CplMixVI(BaseModelClass):
         batch_size
             The most cells to read at once. It changes no result.
         level
-            ``"coarse"``, ``"default"`` or ``"fine"``. The levels are nested. A coarse group is named
-            after its types, as in ``"0+3+7"``, and the fine types of ``"3"`` are ``"3.0"``, ``"3.1"``.
+            ``"coarse"``, ``"default"`` or ``"fine"``. The levels are nested. A coarse group is
+            named after its types, as in ``"0+3+7"``, and the fine types of ``"3"`` are ``"3.0"``,
+            ``"3.1"``.
         n_types
             Cut the tree at this many groups instead: from 1 to the number of fine types.
 
@@ -420,7 +425,7 @@ class CplMixVI(BaseModelClass):
         self._adopt(editing.without(self._fitted, names))
 
     def name_types(self, markers: Mapping[str, Iterable[str] | str]) -> pd.DataFrame:
-        """Name the types that clearly match some markers. Types that you have named stay as they are.
+        """Name the types that clearly match some markers. Those that you named stay as they are.
 
         Parameters
         ----------
@@ -519,7 +524,8 @@ class CplMixVI(BaseModelClass):
         Returns
         -------
         One row for each type and gene. ``effect_size`` is Cohen's d of log(1 + counts per 10,000),
-        ``specificity`` the difference in its mean over the larger mean, and ``detected`` the share of cells with any counts.
+        ``specificity`` the difference in its mean over the larger mean, and ``detected`` the share
+        of cells with any counts.
 
         Examples
         --------
@@ -552,9 +558,9 @@ class CplMixVI(BaseModelClass):
         Returns
         -------
         ``score`` grows with the density and the links between the two groups, and falls with
-        their effect size. ``merged`` says whether the merge was made, and ``joins`` names the types on
-        either side. The index is the number of groups
-        that it leaves. The paper's recipe merges nothing, so its table is empty.
+        their effect size. ``merged`` says whether the merge was made, and ``joins`` names the types
+        on either side. The index is the number of groups that it leaves. The paper's recipe merges
+        nothing, so its table is empty.
 
         Examples
         --------
@@ -659,7 +665,7 @@ class CplMixVI(BaseModelClass):
         *,
         return_mean: bool = True,
     ) -> torch.Tensor:
-        """The evidence bound. Higher is better. It is of the features, so scVI's does not compare."""
+        """The evidence bound. Higher is better. It is of features, so not comparable to scVI's."""
         values = -decoding.loss_term(self._fitted, self._read(adata, batch_size), indices, "elbo")
         return values.nanmean() if return_mean else values
 
@@ -684,7 +690,7 @@ class CplMixVI(BaseModelClass):
         soft: bool = False,
         batch_size: int | None = None,
     ) -> np.ndarray | pd.DataFrame:
-        """:meth:`get_cell_type_assignments` as scANVI gives it: an array, or with `soft` a frame."""
+        """:meth:`get_cell_type_assignments` as in scANVI: an array, or with `soft` a frame."""
         found = labels.assignments(
             self._fitted, self._read(adata, batch_size), indices, self._fitted.types.default, soft
         )
@@ -733,8 +739,8 @@ class CplMixVI(BaseModelClass):
         Returns
         -------
         Indexed by type, with a row for each ``group`` but the ``reference``. ``effect`` is the log2
-        change in cells, relative to the median type. ``lower`` and ``upper`` bound its 95% interval.
-        ``pvalue`` and ``pvalue_adj`` are NaN without replicates.
+        change in cells, relative to the median type. ``lower`` and ``upper`` bound its 95%
+        interval. ``pvalue`` and ``pvalue_adj`` are NaN without replicates.
 
         Examples
         --------
@@ -907,8 +913,8 @@ class CplMixVI(BaseModelClass):
 
         Returns
         -------
-        ``correlation`` with the other genes' part of the axis in held-out cells, and ``slope``: the change in
-        log(1 + counts per 10,000) for one standard deviation of the state.
+        ``correlation`` with the other genes' part of the axis in held-out cells, and ``slope``: the
+        change in log(1 + counts per 10,000) for one standard deviation of the state.
 
         Examples
         --------
@@ -1123,7 +1129,7 @@ class CplMixVI(BaseModelClass):
         >>> updated.train()
         """
         is_model = isinstance(reference_model, CplMixVI)
-        fitted = reference_model._fitted if is_model else _saving.load(Path(reference_model), "")[0]  # type: ignore[union-attr, arg-type]
+        fitted = reference_model._fitted if is_model else _saving.load(Path(reference_model), "")[0]  # type: ignore[union-attr]
         model = cls._of(adaptation.offshoot(fitted))
         model.adata = adata
         return model
@@ -1164,7 +1170,7 @@ class CplMixVI(BaseModelClass):
         if self._dataset is not None:
             self._dataset = self._dataset.under(fitted.schema.covariates)
         self._fitted = fitted
-        vars(self).update(_scvi.attributes(fitted))
+        self.__dict__.update(_scvi.attributes(fitted))
 
     def _read(self, adata: AnnData | None, batch_size: int | None = None) -> CellReader:
         return self._fitted.reader(self._data(adata), batch_size)

@@ -27,7 +27,8 @@ def abundance(
 ) -> pd.DataFrame:
     """The log2 change in each type's cells, relative to that of the median type.
 
-    Shares add up to 1, so if one type grows, the share of every other falls. The median takes that out.
+    Shares add up to 1, so if one type grows, the share of every other falls. The median takes that
+    out.
     """
     cut, units = fitted.types.level(level), _units(fitted, reader, groupby, paired_by, reference)
     types = cut.of_cells(labels.leaves_of(fitted, reader))
@@ -66,9 +67,10 @@ def state(
     if telling and not set(telling) & set(covariates.state_keys):
         key = telling[0]
         raise InputError(
-            f"The model has removed the effect of {key!r}, and with it that of {groupby!r}, from the "
-            f"states. They would show no change, whatever happened. Set up a model with "
-            f"`state_covariate_keys={groupby!r}`, which keeps the types whole and the response in the state."
+            f"The model has removed the effect of {key!r}, and with it that of {groupby!r}, from "
+            f"the states. They would show no change, whatever happened. Set up a model with "
+            f"`state_covariate_keys={groupby!r}`, which keeps the types whole and the response "
+            "in the state."
         )
     units, fitted = _units(fitted, reader, groupby, paired_by, reference), _at_level(fitted, level)
     leaves, posterior = states.posterior(fitted, reader, None)
@@ -119,7 +121,7 @@ def _at_level(fitted: Fitted, level: str) -> Fitted:
 def _leading_genes(
     fitted: Fitted, position: int, axis: int, signs: pd.Series
 ) -> dict[str, list[str]]:
-    """For each comparison, the genes that rise and that fall most from the reference to the group."""
+    """For each comparison, the genes that rise and fall most from the reference to the group."""
     own, decode = states.axes_of(fitted, position), fitted.projection.to_expression
     change = (decode(own.centre + own.steps[axis]) - decode(own.centre - own.steps[axis])).numpy()
     symbols = fitted.schema.known_genes.symbols

@@ -25,7 +25,8 @@ USUAL_DISPERSION, PRIOR_WEIGHT = 0.1, 20
 def shares(fitted: Fitted, cells: Cells, batches: list[int] | None = None) -> Tensor:
     """Each gene's expected share of a cell's counts, in its own batch or on average over `batches`.
 
-    The mean shares of the cell's leaf are scaled by how its decoded expression differs from the leaf's.
+    The mean shares of the cell's leaf are scaled by how its decoded expression differs from the
+    leaf's.
     """
     rna, summaries, leaves = fitted.network.rna, fitted.types.summaries, fitted.leaves(cells)
     features, corrected = decoding.decoded(fitted, cells, leaves), cells.type_features / rna.scale
@@ -110,7 +111,8 @@ def _columns(fitted: Fitted, gene_list: Keys) -> np.ndarray:
     columns = fitted.schema.known_genes.look_up(names := as_list(gene_list))
     if (columns < 0).any():
         raise InputError(
-            f"The model does not read {examples(np.array(names)[columns < 0])}; see `get_var_names()`."
+            f"The model does not read {examples(np.array(names)[columns < 0])}; see "
+            "`get_var_names()`."
         )
     return columns
 
@@ -125,6 +127,7 @@ def _batches(fitted: Fitted, wanted: Batches) -> list[int] | None:
     )
     if not names or not set(names) <= set(known):
         raise InputError(
-            f"`transform_batch` is {wanted!r}, but the model's batches are {examples(known, 8) or 'none'}."
+            f"`transform_batch` is {wanted!r}, but the model's batches are "
+            f"{examples(known, 8) or 'none'}."
         )
     return [known.index(name) for name in names]

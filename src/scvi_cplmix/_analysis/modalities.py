@@ -147,7 +147,7 @@ def _positions(fitted: Fitted, reader: CellReader, key: str) -> tuple[np.ndarray
 def predict(
     fitted: Fitted, reader: CellReader, key: str, indices: ArrayLike | None
 ) -> pd.DataFrame:
-    """A modality from the RNA, or the RNA from the others: the types' centres, moved by the state."""
+    """A modality from the RNA, or the reverse: the types' centres, moved by the state."""
     one_of("modality", key, ("rna", *fitted.companions) if fitted.companions else ())
     if key != "rna":
         companion = fitted.companions[key]

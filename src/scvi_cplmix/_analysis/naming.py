@@ -86,11 +86,12 @@ def _columns(markers: Mapping[str, Iterable[str] | str], genes: Genes) -> dict[s
     for name, listed in wanted.items():
         if (place[listed] < 0).all():
             raise InputError(
-                f"None of the markers of {name!r} ({examples(listed)}) is a gene of the data, which "
-                f"has names such as {examples(genes.symbols[:3])}."
+                f"None of the markers of {name!r} ({examples(listed)}) is a gene of the data, "
+                f"which has names such as {examples(genes.symbols[:3])}."
             )
     if (place < 0).any():
         warn(
-            f"These markers are not in the data, and are left out: {examples(sought[place < 0], 8)}."
+            "These markers are not in the data, and are left out: "
+            f"{examples(sought[place < 0], 8)}."
         )
     return {name: place[listed].loc[lambda x: x >= 0].to_numpy() for name, listed in wanted.items()}

@@ -28,7 +28,7 @@ def differential_expression(
     paired_by: str | None,
     fdr_target: float,
 ) -> pd.DataFrame:
-    """Each of `group1` against `group2`, or against the rest. Without `groupby`, groups are types."""
+    """Each of `group1` against `group2` or the rest. Without `groupby`, groups are types."""
     dataset, types = (
         reader.dataset,
         pd.Categorical.from_codes(labels.types_of(fitted, reader, level), level.names),
@@ -56,7 +56,8 @@ def differential_expression(
         side[~inside] = -1
         if not {0, 1} <= set(np.unique(side)):
             raise InputError(
-                f"{first!r} cannot be compared with {second or 'the rest'!r}: one side has no cells."
+                f"{first!r} cannot be compared with {second or 'the rest'!r}: one side has no "
+                "cells."
             )
         units = Samples.of(
             dataset,

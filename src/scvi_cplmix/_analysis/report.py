@@ -97,7 +97,7 @@ def merge_scores(fitted: Fitted) -> pd.DataFrame:
         merged = n_left >= settings.n_types
     types, joins = fitted.types, []
     name_of = dict(zip(types.categories.tolist(), types.leaf_names, strict=True))
-    for sides in fitted.progress.merge_sides or [([], [])] * len(scores):
+    for sides in fitted.progress.merge_sides or [[[], []]] * len(scores):
         names = [list(dict.fromkeys(name_of[k] for k in side if k in name_of)) for side in sides]
         joins.append(" | ".join(map(joined, names)) if all(names) and names[0] != names[1] else "")
     return pd.DataFrame({"score": scores, "merged": merged, "joins": joins}, n_left)

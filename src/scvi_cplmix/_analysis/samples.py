@@ -40,7 +40,8 @@ class Samples(NamedTuple):
         )
         if (table["nunique"] > 1).any():
             raise InputError(
-                f"Each sample must have one value of {paired_by!r}. Is the model's `sample_key` ({sample_key!r}) the finest?"
+                f"Each sample must have one value of {paired_by!r}. Is the model's `sample_key` "
+                f"({sample_key!r}) the finest?"
             )
         is_paired = paired_by is not None or (
             sample_key is not None and table["sample"].duplicated().any()
@@ -59,7 +60,8 @@ def groups_of(dataset: Dataset, groupby: str, reference: object) -> pd.Categoric
     first = order[0] if reference is None else str(reference)
     if len(order) < 2 or first not in order:
         raise InputError(
-            f"adata.obs[{groupby!r}] needs two or more groups, with {first!r} among them; it has {examples(order, 8)}."
+            f"adata.obs[{groupby!r}] needs two or more groups, with {first!r} among them; it has "
+            f"{examples(order, 8)}."
         )
     return groups.reorder_categories([first, *(name for name in order if name != first)])
 
@@ -86,7 +88,8 @@ def warn_if_batch_is_group(
         categories(dataset.adata, key).categories
     ) <= len(groups.categories):
         warn(
-            f"Each group of {groupby!r} is one batch of {key!r}, so a difference between the groups cannot be told from a batch effect."
+            f"Each group of {groupby!r} is one batch of {key!r}, so a difference between the "
+            "groups cannot be told from a batch effect."
         )
 
 
@@ -160,5 +163,6 @@ def warn_of_no_replicates(sample_key: str | None) -> None:
         else f"The groups have no replicates in {sample_key!r}, or none within a pair"
     )
     warn(
-        f"{cause}, so a difference between groups cannot be told from one between samples. There are no p-values: cells are not replicates."
+        f"{cause}, so a difference between groups cannot be told from one between samples. There "
+        "are no p-values: cells are not replicates."
     )

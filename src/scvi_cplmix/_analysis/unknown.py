@@ -28,7 +28,7 @@ N_MARKERS = 10
 VARIANCE_FLOOR = 0.1
 UNKNOWN_ABOVE = 1.85
 USUAL_DEPARTURE = 0.4, 2.0
-"""The bar rises with the root of what the populations of these data usually show, within these bounds."""
+"""Within these bounds, the bar rises with the root of what populations usually show here."""
 SAME_CANDIDATE = 4.0
 NOVEL_ALONE = 2.0
 """A cell whose own novelty is this high is unknown, whatever its cluster is."""

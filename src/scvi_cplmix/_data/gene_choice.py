@@ -39,8 +39,8 @@ def user_mask(adata: AnnData, mask_var: object, genes: Genes) -> np.ndarray | No
     columns = genes.find(marked)
     if (columns >= 0).sum() < MIN_SHARED * len(columns):
         raise InputError(
-            f"The genes marked in adata.var, such as {examples(marked.names[:2])}, have other names "
-            f"in adata.raw, such as {examples(genes.names[:2])}. Keep the old names in "
+            f"The genes marked in adata.var, such as {examples(marked.names[:2])}, have other "
+            f"names in adata.raw, such as {examples(genes.names[:2])}. Keep the old names in "
             "adata.var['gene_ids'] or adata.var['gene_symbols'], or remove the mask."
         )
     return np.isin(np.arange(len(genes.names)), columns)

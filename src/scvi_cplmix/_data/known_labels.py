@@ -19,7 +19,8 @@ def read_labels(adata: AnnData, key: str, unlabeled: str | None) -> pd.Categoric
     labels = pd.Categorical(np.array([*names, None], object)[stored.codes])
     if len(labels.categories) > MAX_TYPES:
         raise InputError(
-            f"adata.obs[{key!r}] has {len(labels.categories):,} labels, and the limit is {MAX_TYPES:,}."
+            f"adata.obs[{key!r}] has {len(labels.categories):,} labels, and the limit is "
+            f"{MAX_TYPES:,}."
         )
     return labels
 

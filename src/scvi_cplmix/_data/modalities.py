@@ -51,8 +51,10 @@ def for_training(
         one_of(f"modality_keys[{key!r}]", kind, KINDS)
         if (measured := read(adata, location, key, kind)) is None:
             raise InputError(
-                f"adata.obsm has no {key!r}; it has {examples(adata.obsm, 8) or 'no keys'}. To use the "
-                "features that adata.var marks as antibodies or peaks, the key is 'protein' or 'peaks'."
+                f"adata.obsm has no {key!r}; it has {examples(adata.obsm, 8) or 'no keys'}. To "
+                "use the "
+                "features that adata.var marks as antibodies or peaks, the key is 'protein' or "
+                "'peaks'."
             )
         if measured.present.sum() < MIN_CELLS:
             raise InputError(
@@ -65,7 +67,7 @@ def for_training(
 def read(
     adata: AnnData, location: Location, key: str, kind: str, wanted: list[str] | None = None
 ) -> Measured | None:
-    """A modality from `obsm`, or else from the columns that `var` marks; with the `wanted` features."""
+    """A modality from `obsm`, or the columns that `var` marks, with the `wanted` features."""
     stored, names = _stored(adata, location, key)
     if stored is None:
         return None
@@ -73,7 +75,8 @@ def read(
         raise InputError(f"Modality {key!r} must be a table of numbers, with a row for each cell.")
     if kind != "peaks" and stored.shape[1] > MAX_DENSE_FEATURES:
         raise InputError(
-            f"Modality {key!r} has {stored.shape[1]:,} features. Only peaks may have over {MAX_DENSE_FEATURES:,}."
+            f"Modality {key!r} has {stored.shape[1]:,} features. Only peaks may have over "
+            f"{MAX_DENSE_FEATURES:,}."
         )
     if kind == "peaks":
         values = sparse.csr_array(stored, dtype=np.float32, copy=True)
@@ -93,7 +96,8 @@ def read(
     ):
         raise InputError(
             f"Modality {key!r} is given as {kind!r}, which means counts, but it has negative or "
-            "fractional values, as after CLR or scaling. Give its counts, or set it up as 'continuous'."
+            "fractional values, as after CLR or scaling. Give its counts, or set it up as "
+            "'continuous'."
         )
     measured = Measured(kind, names, values, present)
     return measured if wanted is None or wanted == names else _aligned(measured, key, wanted)
@@ -136,7 +140,8 @@ def _aligned(measured: Measured, key: str, wanted: list[str]) -> Measured:
     found = f"Modality {key!r} has {(columns >= 0).sum():,} of the model's {n_wanted:,} features"
     if is_unnamed or (columns >= 0).mean() < MIN_SHARED:
         raise InputError(
-            f"Modality {key!r} has {len(names):,} features, too few of which can be matched by name with the model's {n_wanted:,}."
+            f"Modality {key!r} has {len(names):,} features, too few of which can be matched by "
+            f"name with the model's {n_wanted:,}."
         )
     if (columns < 0).any():
         warn(f"{found}. The others are given their mean in the training cells.")

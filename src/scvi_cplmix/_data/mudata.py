@@ -46,8 +46,8 @@ def kinds_of(
     }
     if unclear := [key for key, kind in kinds.items() if not kind]:
         raise InputError(
-            f"The name {unclear[0]!r} does not tell what that modality is. List the ones to use, as in "
-            f"`modality_keys={{{unclear[0]!r}: 'continuous'}}`."
+            f"The name {unclear[0]!r} does not tell what that modality is. List the ones to use, "
+            f"as in `modality_keys={{{unclear[0]!r}: 'continuous'}}`."
         )
     return rna_key, kinds
 

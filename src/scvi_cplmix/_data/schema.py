@@ -91,7 +91,8 @@ class Schema:
             and self.covariates.batch_key not in adata.obs.columns
         ):
             logger.info(
-                f"adata.obs has no {self.covariates.batch_key!r}, so its cells count as one new batch."
+                f"adata.obs has no {self.covariates.batch_key!r}, so its cells count as one new "
+                "batch."
             )
         design, batches = self.covariates.design(adata), self.covariates.batches(adata)
         graph_key = self.graph_key if self.has_edges and self.graph_key in adata.obsp else None

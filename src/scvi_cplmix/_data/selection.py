@@ -37,8 +37,10 @@ def _aligned(index: pd.Index, names: pd.Index, what: str) -> np.ndarray:
     places = index.get_indexer(wanted)
     if (places < 0).any():
         raise InputError(
-            f"The mask is a Series, so it is matched by its index, which lacks {(places < 0).sum():,} "
-            f"{what} such as {examples(wanted[places < 0][:3])}. To match by position, use `.to_numpy()`."
+            "The mask is a Series, so it is matched by its index, which lacks "
+            f"{(places < 0).sum():,} "
+            f"{what} such as {examples(wanted[places < 0][:3])}. To match by position, use "
+            "`.to_numpy()`."
         )
     return places
 

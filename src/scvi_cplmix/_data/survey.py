@@ -108,7 +108,7 @@ def survey(
 
 
 def _doubt(chunk: sparse.csr_array, clues: Clues, units: Units) -> str | None:
-    """Why values on no known lattice are neither fractional counts nor TPM, nor their logarithms."""
+    """Why values on no known lattice are not fractional counts, TPM or their logarithms."""
     if chunk.shape[0] < MIN_CELLS_FOR_PATTERNS:
         return None
     lowest = np.full(chunk.shape[1], np.inf, np.float32)

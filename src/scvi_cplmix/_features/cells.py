@@ -16,7 +16,7 @@ class Cells(NamedTuple):
     log_depth: Tensor
     """The log of each cell's counts. A difference in depth is no gap between types."""
     effects: Tensor
-    """What the correction took from the projection. Without covariates it is one column of zeros."""
+    """What the correction took from the projection. With no covariates, one column of zeros."""
     local: Tensor
     """Positions on the axes that were found inside single types, when the user split them."""
     evidence: Tensor

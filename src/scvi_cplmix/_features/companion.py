@@ -30,7 +30,7 @@ def transformed(kind: str, values: Any) -> Any:
 
 
 class CompanionFeatures(nn.Module):
-    """Principal components with a mean variance of 1, corrected for the same covariates as the RNA."""
+    """Principal components with a mean variance of 1, corrected for the RNA's covariates."""
 
     mean: Tensor
     weight: Tensor
@@ -52,7 +52,7 @@ class CompanionFeatures(nn.Module):
         else:
             known = np.ma.masked_invalid(x)
             mean, spread = known.mean(0).filled(0), known.std(0).filled(0)
-            # Continuous features come in any units. Proteins share theirs, so a flat one stays flat.
+            # Continuous features come in any units. Proteins share one, so flat ones stay flat.
             weight = (
                 1 / np.where(spread > 0, spread, 1)
                 if self.kind == "continuous"

@@ -200,7 +200,7 @@ class Correction(nn.Module):
         return self._membership(corrected) @ self.effects[column]
 
     def with_levels(self, covariates: Covariates, moves: Tensor) -> "Correction":
-        """A copy with more batches, each moved by one of the `moves`. `covariates` list them last."""
+        """A copy with a new batch for each of the `moves`. `covariates` list them last."""
         wider, end = Correction(covariates, moves.shape[1]), covariates.blocks[0].stop - len(moves)
         wider.centres, n_regions = self.centres, len(self.centres)
         new = {

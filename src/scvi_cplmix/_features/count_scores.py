@@ -14,7 +14,8 @@ class CountScores(nn.Module):
     """A cell's multinomial log-likelihood under the profile of each of many small clusters.
 
     The counts are log(1 + counts), so that one burst cannot decide. Scores are given for each
-    count, and only along the axes in which the profiles differ most. Until it is fitted it has none.
+    count, and only along the axes in which the profiles differ most. Until it is fitted it has
+    none.
     """
 
     weights: Tensor

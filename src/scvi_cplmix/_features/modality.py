@@ -14,7 +14,7 @@ from scvi_cplmix._features.count_scores import CountScores
 from scvi_cplmix._features.projection import Projection
 
 WHITENING = 0.4
-"""The type is read from components divided by this power of their spread, so that weak ones count."""
+"""Types are read from components over this power of their spread, so that weak ones count."""
 
 
 class Modality(nn.Module):

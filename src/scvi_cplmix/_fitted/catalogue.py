@@ -48,12 +48,12 @@ class Catalogue:
 
     leaf_names: list[str]
     ids: list[int]
-    """The number that the leaf's type got when it was found. It never changes, and sets the colour."""
+    """The number that the leaf's type got when found. It never changes, and sets the colour."""
     dropped: list[bool]
     categories: Tensor
     """The arms' category under which the leaf's cells have their state."""
     stability: Tensor
-    """How well the arms found the leaf's group at each of the `LEVELS`, before they were coupled."""
+    """How well the arms found the leaf's group at each of the `LEVELS`, before coupling."""
     distances: Tensor
     """Leaves by leaves: the height at which they join in the tree."""
     coarse_height: float
@@ -65,11 +65,12 @@ class Catalogue:
         """The reverse of :func:`dataclasses.asdict`."""
         divisions = [Division(**division) for division in saved["routing"]["divisions"]]
         routing = Routing(**saved["routing"] | {"divisions": divisions})
-        return cls(**saved | {"summaries": Summaries(**saved["summaries"]), "routing": routing})
+        saved = saved | {"summaries": Summaries(**saved["summaries"]), "routing": routing}
+        return cls(**saved)
 
     def take(self, leaves: Tensor, routing: Routing) -> "Catalogue":
-        """Some of the leaves, in any order and also repeatedly, with a `routing` that leads to them."""
-        lists = {
+        """Some of the leaves, in any order and also repeatedly, with a `routing` to them."""
+        lists: dict[str, Any] = {
             name: [getattr(self, name)[k] for k in leaves]
             for name in ("leaf_names", "ids", "dropped")
         }
@@ -77,7 +78,7 @@ class Catalogue:
             self,
             **lists,
             categories=self.categories[leaves],
-            stability=self.stability[leaves],  # type: ignore[arg-type]
+            stability=self.stability[leaves],
             distances=self.distances[leaves][:, leaves],
             summaries=self.summaries.take(leaves),
             routing=routing,

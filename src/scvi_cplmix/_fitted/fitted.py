@@ -123,7 +123,7 @@ class Fitted:
         return self.types.routing.leaves(self.of_categories(cells), cells)
 
     def leaves_without_rna(self, evidence: Tensor) -> Tensor:
-        """Cells by leaves. Only RNA tells the leaves of a category apart, so the largest stands in."""
+        """Cells by leaves. Only RNA parts a category's leaves, so the largest stands in."""
         types, n_leaves = self.types, len(self.types.ids)
         of_categories = types.routing.weights(
             (evidence + self.mixture.log_prior.detach().cpu()).softmax(1)

@@ -19,7 +19,7 @@ class Progress:
     data_digest: str = ""
     """Tells the cells that training started on from any others. It is empty until then."""
     merge_scores: list[float] = field(default_factory=list)
-    """The score of each merge, from the clusters down to one type. Above 0 it is made by default."""
+    """The score of each merge, from the clusters down to one type. The default level ends at 0."""
     merge_sides: list[list[list[int]]] = field(default_factory=list)
     """For each merge, the categories on either side."""
     n_types_wanted: int = 0

@@ -135,7 +135,7 @@ class StatePrior(GraphPrior):
 
     @torch.no_grad()
     def judge(self, mixture: Mixture, links: Links) -> None:
-        """Test each state on edges that training never saw. Pooled, even noise would look smooth."""
+        """Test each state on held-out edges. Pooled, even noise would look smooth."""
         types = mixture.types(links.cells)
         states = mixture.states(links.cells, types)[..., 0]
         for k in range(len(self.is_shared)):

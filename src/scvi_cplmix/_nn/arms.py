@@ -44,7 +44,7 @@ class Arms(nn.Module, ABC):
         """Start each arm's q(c|x) from its own labels of the cells, with -1 for those it lacks."""
 
     def initialise_states(self, cells: Cells, labels: Tensor, unshared: Tensor | float = 0) -> None:
-        """Start the states. `unshared` is the covariance that linked cells do not have in common."""
+        """Start the states. `unshared` is the covariance that linked cells do not share."""
 
     def state_parameters(self) -> list[nn.Parameter]:
         """The weights that :meth:`initialise_states` fits in closed form."""

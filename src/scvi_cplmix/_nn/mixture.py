@@ -55,7 +55,7 @@ class Mixture(nn.Module):
 
     @torch.no_grad()
     def initialise(self, cells: Cells, labels: Tensor, targets: Tensor) -> None:
-        """Start the states from the agreed `labels`, and each arm's types from its own `targets`."""
+        """Start the states from the agreed `labels`, and each arm's types from its `targets`."""
         self.arms.initialise_types(cells.type_features, targets)
         self.arms.initialise_states(cells, labels)
         self.prior_logits.copy_(labels.bincount(minlength=self.arms.n_types).clamp_min(1).log())
@@ -126,7 +126,7 @@ class Mixture(nn.Module):
         )
 
     def residuals(self, cells: Cells) -> tuple[Tensor, Tensor]:
-        """:meth:`type_probabilities`, and the state features less what the type leads one to expect."""
+        """:meth:`type_probabilities`, and the state features less the type's centre."""
         probabilities = self.type_probabilities(cells)
         return probabilities, cells.state_features - probabilities @ self.centres()
 

@@ -8,7 +8,7 @@ from scvi_cplmix._features.cells import group_means
 
 
 def direction(type_features: Tensor) -> Tensor:
-    """Cells at one length. Shallow cells lie nearer the origin, which says nothing of their type."""
+    """Cells at one length. Shallow cells lie nearer the origin, whatever their type."""
     return normalize(type_features, dim=-1) * type_features.shape[-1] ** 0.5
 
 

@@ -14,10 +14,11 @@ LOG_RANGE = 5.0
 
 
 def temperatures(mixture: Mixture, cells: Cells, partition: Partition, routing: Routing) -> Tensor:
-    """For each category, the temperature at which its cells' mean probability is their success rate.
+    """For each category, the temperature at which mean probability equals success rate.
 
     Each cell is read by an arm that did not train on it. A cell that the user labelled succeeds
-    if that arm finds the label. Any other succeeds as often as the arms' own runs put it in its type.
+    if that arm finds the label. Any other succeeds as often as the arms' own runs put it in its
+    type.
     """
     log_types = mixture.log_types_by(torch.from_numpy(partition.unseen.argmax(0)), cells)
     logits = routing.weights(with_evidence(log_types.exp(), cells.evidence)).log()

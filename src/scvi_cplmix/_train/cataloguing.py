@@ -111,7 +111,8 @@ def _with_leaves(
     """A division for each category, the category of each leaf, and its number in the partition."""
     features, found = division_features(sample.cells), routing.weights(probabilities).argmax(1)
     types, leaves = torch.from_numpy(partition.types), torch.from_numpy(partition.leaves)
-    entries, divisions, categories, origins = routing.entries.clone(), [], [], []
+    categories: list[int] = []
+    entries, divisions, origins = routing.entries.clone(), [], []
     for category in (routing.entries != UNUSED).nonzero()[:, 0].tolist():
         rows = (types == category) & (found == category)
         rows = rows if rows.any() else types == category

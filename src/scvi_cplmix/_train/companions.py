@@ -52,7 +52,8 @@ def read(fitted: Fitted, layout: Layout, rows: np.ndarray, rna: Cells) -> list[O
         companion, present = fitted.companions[key], measured.present[rows]
         if present.sum() < MIN_CELLS:
             raise InputError(
-                f"Only {present.sum()} training cells have both RNA and {key!r}, and {MIN_CELLS} are needed."
+                f"Only {present.sum()} training cells have both RNA and {key!r}, and {MIN_CELLS} "
+                "are needed."
             )
         values, design = measured.values[rows[present]], layout.design.take(rows[present])
         if fitted.catalogue is None:
@@ -61,7 +62,8 @@ def read(fitted: Fitted, layout: Layout, rows: np.ndarray, rna: Cells) -> list[O
         shared = modalities.shared_axes(rna.type_features[present], cells.type_features)
         if not shared.shape[1]:
             warn(
-                f"Cells with similar RNA are no more alike in {key!r} than any others, so it supports no type. Are its rows in the right order?"
+                f"Cells with similar RNA are no more alike in {key!r} than any others, so it "
+                "supports no type. Are its rows in the right order?"
             )
         both = modalities.filled_in(
             torch.cat([shared, cells.type_features], 1), present, rna.type_features

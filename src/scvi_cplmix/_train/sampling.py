@@ -18,7 +18,7 @@ CELLS_PER_LABEL = 50
 
 
 def training_rows(reader: CellReader, labels: pd.Categorical | None) -> np.ndarray:
-    """All distinct cells, or a uniform sample with the most unusual cells, and some of each label."""
+    """All distinct cells, or a uniform sample with the most unusual and some of each label."""
     rows, distinct = reader.training_rows(), reader.dataset.distinct_rows
     if len(rows) == len(distinct):
         return rows

@@ -106,7 +106,7 @@ class Schedule:
             scheduler.step()
 
     def _learning_rate_factor(self) -> float:
-        """From 1 to 0 along a cosine, so that no noisy step has the last word. Unguided, it is 1."""
+        """From 1 to 0 along a cosine, so that no noisy step has the last word. Unguided, 1."""
         return (
             (1 + math.cos(math.pi * self.progress.share_done)) / 2
             if self.mixture.recipe.guided

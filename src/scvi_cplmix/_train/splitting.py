@@ -37,7 +37,8 @@ def split(
     needed = max(MIN_CELLS, MIN_TYPE_SIZE * (n_types or 2))
     if len(sample.rows) < needed:
         raise InputError(
-            f"Type {name!r} is too small to split: it has {len(sample.rows)} cells, and needs {needed}."
+            f"Type {name!r} is too small to split: it has {len(sample.rows)} cells, and needs "
+            f"{needed}."
         )
     with seeded(fitted.settings.seed):
         axes, local, parts = _look_again(fitted, sample, n_types)

@@ -70,7 +70,8 @@ def fit_features(
     if is_alone.any():
         levels = [level for levels in rna.covariates.levels.values() for level in levels]
         warn(
-            f"Batches {examples(levels[k] for k in np.flatnonzero(is_alone))} share too few populations "
+            f"Batches {examples(levels[k] for k in np.flatnonzero(is_alone))} share too few "
+            "populations "
             "with the others to tell a batch effect from biology, so they were not moved."
         )
     if reader.is_smoothed:

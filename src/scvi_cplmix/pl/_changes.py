@@ -52,12 +52,12 @@ def changes(
         drawn.scatter(
             rows["effect"],
             rows["length"],
-            45,
-            [colors[name] for name, _ in rows.index],
-            marker,
+            s=45,
+            c=[colors[name] for name, _ in rows.index],
+            marker=marker,
             zorder=2,
         )
-        drawn.scatter([], [], 30, "0.4", marker, label=label)
+        drawn.scatter([], [], s=30, c="0.4", marker=marker, label=label)
     drawn.hlines(table["length"], table["lower"], table["upper"], "0.8", zorder=1)
     for (name, group), row in table.iterrows():
         drawn.annotate(

@@ -40,7 +40,7 @@ def states(
         raise InputError(f"`axes` must be below {len(table)}, the number of states, not {axes}.")
     obs = pd.DataFrame(index=map(str, range(inside.sum())))
     if color is not None:
-        data = model.adata if adata is None else adata
+        data: AnnData = model.adata if adata is None else adata
         is_gene = color not in data.obs.columns
         obs["color"] = (
             model.get_state_expression(cell_type, adata=adata, genes=color).to_numpy()[:, 0]
