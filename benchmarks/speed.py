@@ -43,6 +43,7 @@ def write_atlas(path: Path, n_cells: int) -> None:
     anndata.AnnData(obs=obs, var=planted.var()).write_h5ad(staged := path.with_suffix(".staged"))
     with h5py.File(staged, "a") as file:
         # AnnData's own `append` reads all that it has written so far.
+        file.pop("X", None)
         matrix = file.create_group("X")
         matrix.attrs.update(
             {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": (n_cells, 2000)}

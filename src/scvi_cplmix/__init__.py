@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from scvi_cplmix import datasets, pl
     from scvi_cplmix._model import CplMixVI
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["RECIPES", "CplMixVI", "InputError", "Recipe", "datasets", "pl"]
 
 

@@ -68,3 +68,9 @@ def test_bad_levels_are_refused(model):
         model.get_cell_type_assignments(level="finest")
     with refused("not both"):
         model.get_cell_type_assignments(level="fine", n_types=2)
+
+
+def test_scores_fitted_to_the_cells_do_not_turn_real_gradients_into_gaps(blood):
+    t_cells = main_type(blood, blood.adata.obs["cell_type"] == "CD4+/CD25 T Reg")
+    report = blood.get_type_report(level="fine")
+    assert set(report["separation"][report.index.str.startswith(f"{t_cells}.")]) == {"gradient"}

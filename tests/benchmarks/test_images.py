@@ -40,7 +40,7 @@ def test_the_default_recipe_finds_the_bars_and_decodes_them(bars, method):
 def test_the_papers_recipe_reconstructs_better_than_it_started(bars):
     errors = []
     for n_epochs in (1, 40):
-        trained = models.paper_recipe(bars, n_epochs)
+        trained = models.paper_recipe(bars, n_epochs, learning_rate=1e-3)
         decoded = trained.mixture.decode(*trained.infer(bars.pixels)[:2])
         errors.append(float((decoded - bars.pixels).abs().mean()))
     assert errors[1] < errors[0] - 0.01

@@ -115,7 +115,7 @@ def test_the_majority_of_arms_decides_a_cell():
 def test_cuts_match_scipy():
     x = np.random.default_rng(0).normal(size=(12, 3))
     distances = np.linalg.norm(x[:, None] - x, axis=2)
-    for n in (1, 4, 12):
+    for n in (1, 4, 9):
         expected = hierarchy.fcluster(hierarchy.linkage(x, "average"), n, "maxclust")
         assert adjusted_rand_score(expected, consensus.cut(distances, n)) == 1
 

@@ -68,7 +68,7 @@ def state(
         key = telling[0]
         raise InputError(
             f"The model has removed the effect of {key!r}, and with it that of {groupby!r}, from "
-            f"the states. They would show no change, whatever happened. Set up a model with "
+            "the states. They would show no change, whatever happened. Set up a model with "
             f"`state_covariate_keys={groupby!r}`, which keeps the types whole and the response "
             "in the state."
         )

@@ -115,5 +115,7 @@ def _bridges(cells: Cells, groups: np.ndarray, nearest: np.ndarray) -> np.ndarra
     if not measurable.any():
         return np.full(len(own), np.nan)
     wanted = (nearest[:, None] == own) & measurable[:, None]
-    table = bridge_densities(softened(cells.type_features)[kept], groups[kept], wanted)
+    # Without the count scores, which were fitted to these cells and would widen every gap.
+    components = cells.type_features[:, : cells.state_features.shape[1]]
+    table = bridge_densities(softened(components)[kept], groups[kept], wanted)
     return np.where(measurable, table[own, nearest], np.nan)

@@ -14,9 +14,9 @@ def read_graph(adata: AnnData, key: str) -> sparse.csr_array:
             f"adata.obsp has no graph {key!r}; it has {examples(adata.obsp) or 'none'}."
         )
     stored = adata.obsp[key]
+    if stored.shape != (adata.n_obs, adata.n_obs):
+        raise InputError(f"adata.obsp[{key!r}] has shape {stored.shape}, not cells × cells.")
     matrix = sparse.coo_array(stored.compute() if hasattr(stored, "compute") else stored)
-    if matrix.shape != (adata.n_obs, adata.n_obs):
-        raise InputError(f"adata.obsp[{key!r}] has shape {matrix.shape}, not cells × cells.")
     if not (np.isfinite(matrix.data) & (matrix.data >= 0)).all():
         raise InputError(
             f"adata.obsp[{key!r}] has NaN, infinite or negative values. "
