@@ -1,5 +1,7 @@
 """What analysts run today: Leiden, k-means, scVI then Leiden, and BANKSY."""
 
+from functools import partial
+
 import numpy as np
 import scanpy as sc
 from anndata import AnnData
@@ -12,10 +14,20 @@ def variable_genes(adata: AnnData) -> np.ndarray:
     """A mask of the 2,000 `seurat_v3` genes, or of all genes in a smaller panel."""
     if adata.n_vars <= N_GENES:
         return np.ones(adata.n_vars, bool)
-    table = sc.pp.highly_variable_genes(
-        adata, flavor="seurat_v3", n_top_genes=N_GENES, inplace=False
+    chosen = np.asarray((adata.X > 0).sum(0)).ravel() >= 3
+    choose = partial(
+        sc.pp.highly_variable_genes,
+        adata[:, chosen].copy(),
+        flavor="seurat_v3",
+        n_top_genes=N_GENES,
+        inplace=False,
     )
-    return table["highly_variable"].to_numpy()
+    try:
+        table = choose()
+    except ValueError:  # in very shallow data, too many genes tie for the usual span of its loess
+        table = choose(span=1)
+    chosen[chosen] = table["highly_variable"]
+    return chosen
 
 
 def principal_components(adata: AnnData, batch_key: str | None, seed: int) -> np.ndarray:

@@ -19,7 +19,7 @@ def _from_1(weights: Weights, saved: dict[str, Any]) -> None:
     settings = saved["settings_"]
     if schema["has_edges"] and settings["graph_prior"] != "type":
         weights["graph_prior.is_shared"] = torch.ones(
-            len(weights["mixture.prior_logits"]), settings["n_states"], dtype=torch.bool
+            len(weights["mixture.prior_logits"]), 1, dtype=torch.bool
         )
     # Not recorded, so data that lie beside the model count as its own.
     saved["has_data_"] = True

@@ -5,6 +5,7 @@ import pytest
 from sklearn.metrics import adjusted_rand_score
 
 from scvi_cplmix import CplMixVI, datasets
+from scvi_cplmix._analysis.unknown import is_unknown
 from tests.helpers import ari, train, trained
 
 
@@ -91,3 +92,9 @@ def test_with_labels_the_probability_is_the_chance_of_being_right():
     assert 0.5 < is_right.mean() < 0.9
     for half in (stated < stated.median(), stated >= stated.median()):
         assert stated[half].mean() == pytest.approx(is_right[half].mean(), abs=0.07)
+
+
+def test_a_noisier_technology_lifts_the_bar_for_lone_cells():
+    novelty = np.array([*np.linspace(1.5, 2.5, 99), 5])
+    assert list(np.flatnonzero(is_unknown(np.full(100, -1), novelty))) == [99]
+    assert is_unknown(np.array([-1]), np.array([2.5])).all()

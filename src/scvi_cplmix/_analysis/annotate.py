@@ -41,7 +41,7 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
     )
     new_types = [f"new {k}" for k in range(candidate.max(initial=NO_TYPE) + 1)]
     judged = {
-        f"{key}_unknown": (candidate != NO_TYPE) | (scores[:, 2] > unknown.NOVEL_ALONE),
+        f"{key}_unknown": unknown.is_unknown(candidate, scores[:, 2]),
         f"{key}_candidate": categorical(candidate, new_types),
     }
     level_of = {key: "default", f"{key}_coarse": "coarse", f"{key}_fine": "fine"}

@@ -6,11 +6,12 @@ cluster's mean expression is compared with that of the types that its cells were
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from scipy.cluster import hierarchy
 from torch import Tensor
 
-from scvi_cplmix._config import MIN_TYPE_SIZE
+from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE
 from scvi_cplmix._features.cells import Cells, group_means
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.catalogue import NO_TYPE, Catalogue
@@ -31,7 +32,7 @@ USUAL_DEPARTURE = 0.4, 2.0
 """Within these bounds, the bar rises with the root of what populations usually show here."""
 SAME_CANDIDATE = 4.0
 NOVEL_ALONE = 2.0
-"""A cell whose own novelty is this high is unknown, whatever its cluster is."""
+"""A cell with this many times the usual novelty is unknown, whatever its cluster is."""
 
 
 class Candidates(NamedTuple):
@@ -48,6 +49,13 @@ class Candidates(NamedTuple):
         return self.of_cluster[
             (_features(cells, expression @ self.axes) @ self.weight + self.bias).argmax(1)
         ]
+
+
+def is_unknown(candidate: np.ndarray, novelty: np.ndarray) -> np.ndarray:
+    """Cells of a candidate, and lone ones. A noisier technology lifts all novelty, and the bar."""
+    others = novelty[(candidate == NO_TYPE) & np.isfinite(novelty)]
+    usual = np.clip(np.median(others), 1, NOVEL_ALONE) if len(others) >= MIN_CELLS else 1
+    return (candidate != NO_TYPE) | (novelty > NOVEL_ALONE * usual)
 
 
 def _features(cells: Cells, local: Tensor) -> Tensor:

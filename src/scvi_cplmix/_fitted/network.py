@@ -116,4 +116,4 @@ class Network(nn.Module):
 def _graph_prior(settings: Settings, n_types: int, n_features: int) -> GraphPrior:
     if settings.graph_prior == "state_pairwise":
         return PairwiseStatePrior(n_types, settings.n_states, settings.n_arms, n_features)
-    return TypePrior() if settings.graph_prior == "type" else StatePrior(n_types, settings.n_states)
+    return TypePrior() if settings.graph_prior == "type" else StatePrior(n_types)

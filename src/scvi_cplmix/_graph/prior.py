@@ -20,28 +20,19 @@ from scvi_cplmix._nn.mixture import Mixture
 CORRELATION = 0.99
 N_HIDDEN = 64
 NEGATIVE_WEIGHT = 1.0
-HELD_OUT_SHARE = 0.15
-STANDARD_ERRORS = 2.5
+N_TESTED_EDGES = 200_000
+STANDARD_ERRORS = 3
 N_COVARIANCE_EDGES = 20_000
 
 
 class Links:
     """The weighted edges of a graph, with the cells at their ends."""
 
-    def __init__(self, cells: Cells, weights: sparse.coo_array, held_out_share: float = 0):
+    def __init__(self, cells: Cells, weights: sparse.coo_array):
         self.cells = cells
-        ends, weight = (
-            torch.stack([torch.tensor(end).long() for end in weights.coords]),
-            torch.tensor(weights.data, dtype=torch.float64),
-        )
-        order = torch.randperm(len(weight), generator=torch.Generator().manual_seed(0))
-        held_out, kept = order.tensor_split([int(held_out_share * len(order))])
-        self.held_out, self.ends, self.cumulative = (
-            ends[:, held_out],
-            ends[:, kept],
-            weight[kept].cumsum(0),
-        )
-        self.weight_per_cell = float(weight.sum()) / cells.n_cells
+        self.ends = torch.stack([torch.tensor(end).long() for end in weights.coords])
+        self.cumulative = torch.tensor(weights.data, dtype=torch.float64).cumsum(0)
+        self.weight_per_cell = float(weights.sum()) / cells.n_cells
 
     def sample(self, n_edges: int) -> tuple[Cells, Cells]:
         """The two ends of edges drawn in proportion to their weights."""
@@ -127,22 +118,24 @@ class StatePrior(GraphPrior):
     """
 
     is_shared: Tensor
-    """Types by states: whether linked cells were seen to share the state, so that it is pooled."""
+    """For each type, whether its linked cells are alike, so that their states are pooled."""
 
-    def __init__(self, n_types: int, n_states: int):
+    def __init__(self, n_types: int):
         super().__init__()
-        self.register_buffer("is_shared", torch.zeros(n_types, n_states, dtype=torch.bool))
+        self.register_buffer("is_shared", torch.zeros(n_types, 1, dtype=torch.bool))
 
     @torch.no_grad()
     def judge(self, mixture: Mixture, links: Links) -> None:
-        """Test each state on held-out edges. Pooled, even noise would look smooth."""
-        types = mixture.types(links.cells)
-        states = mixture.states(links.cells, types)[..., 0]
-        for k in range(len(self.is_shared)):
-            ends = links.held_out[:, (types[links.held_out] == k).all(0)]
-            first, second = states[ends] - states[types == k].mean(0)
-            products = first * second
-            self.is_shared[k] = products.sum(0) > STANDARD_ERRORS * products.square().sum(0).sqrt()
+        """Test whether each type's linked cells are alike. Pooled, even noise would look smooth.
+
+        The test is on the features, which unlike the states were not fitted to the links.
+        """
+        types, features = mixture.types(links.cells), links.cells.state_features
+        for k in types.unique():
+            ends = links.ends[:, (types[links.ends] == k).all(0)]
+            ends = ends[:, :: ends.shape[1] // N_TESTED_EDGES + 1]
+            products = (features[ends] - features[types == k].mean(0)).prod(0).sum(1)
+            self.is_shared[k] = products.sum() > STANDARD_ERRORS * products.norm()
 
     def edge_terms(self, arms: Arms, log_prior: Tensor, a: Cells, b: Cells) -> Tensor:
         """:func:`state_edge_term` of each arm, or 0 where the arm sees two types."""
@@ -157,7 +150,7 @@ class PairwiseStatePrior(StatePrior):
     """The same prior, with a posterior in which a network gives each pair its correlation."""
 
     def __init__(self, n_types: int, n_states: int, n_arms: int, n_features: int):
-        super().__init__(n_types, n_states)
+        super().__init__(n_types)
         self.network = nn.Sequential(
             arm_layers(n_arms, [2 * n_features, N_HIDDEN]), ArmLinear(n_arms, N_HIDDEN, n_states)
         )

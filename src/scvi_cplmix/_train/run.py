@@ -18,7 +18,7 @@ from scvi_cplmix._data.dataset import Dataset
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Network
-from scvi_cplmix._graph.prior import HELD_OUT_SHARE, Links, StatePrior
+from scvi_cplmix._graph.prior import Links, PairwiseStatePrior, StatePrior
 from scvi_cplmix._messages import logger, warn
 from scvi_cplmix._partition.evidence import N_CANDIDATES
 from scvi_cplmix._partition.neighbours import nearest_neighbours
@@ -34,8 +34,8 @@ from scvi_cplmix._train.schedule import Schedule
 from scvi_cplmix._train.start import Sample
 
 STEPS_PER_EPOCH = 50
-LINKED_STATE_EFFORT = 5
-"""States that a graph ties have no closed form to start from, so they need more steps."""
+PAIRWISE_EFFORT = 5
+"""The correlations of pairs have no closed form to start from, so they need more steps."""
 SECONDS_PER_CHECKPOINT = 60
 NO_FILES_OR_SUMMARY: dict[str, Any] = dict.fromkeys(
     ("logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"), False
@@ -60,7 +60,7 @@ def train(
     rows, held_out = options.split(sampling.training_rows(reader, labels), settings.seed)
     fitted = replace(fitted, training_rows=rows, validation_rows=held_out)
     batch_size = options.batch_size or recipe.batch_size
-    effort = LINKED_STATE_EFFORT if isinstance(fitted.network.graph_prior, StatePrior) else 1
+    effort = PAIRWISE_EFFORT if isinstance(fitted.network.graph_prior, PairwiseStatePrior) else 1
 
     with seeded(settings.seed), lightning.quiet():
         trainer = Trainer(max_epochs=-1, **NO_FILES_OR_SUMMARY | options.trainer_kwargs)
@@ -186,7 +186,7 @@ def _links(reader: CellReader) -> Links | None:
 
     rows, cells = reader.collect(np.arange(reader.dataset.n_cells))
     weights = forest_weights(reader.layout.graph[rows][:, rows])
-    return Links(cells, weights, HELD_OUT_SHARE) if weights.nnz else None
+    return Links(cells, weights) if weights.nnz else None
 
 
 def _report(fitted: Fitted) -> None:

@@ -9,13 +9,13 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.progress import Progress
-from scvi_cplmix._graph.prior import GraphPrior, Links, StatePrior
+from scvi_cplmix._graph.prior import GraphPrior, Links, PairwiseStatePrior
 from scvi_cplmix._nn.coupling import COUPLINGS
 from scvi_cplmix._nn.mixture import Mixture
 from scvi_cplmix._partition.neighbours import nearest_neighbours, random_walk
 
 AUGMENTER_PACE = 4
-LINKED_STATE_PACE = 10
+PAIRWISE_PACE = 10
 AUGMENTER_WARMUP = 0.1
 GUIDANCE_WEIGHT = 30.0
 RARITY_WEIGHT = 0.7
@@ -83,8 +83,8 @@ class Schedule:
                 for part in (self, *(other for other, _ in self.others))
                 for p in part.mixture.augmenter.parameters()
             }
-            if isinstance(self.graph_prior, StatePrior):
-                paces |= dict.fromkeys(mixture.arms.state_parameters(), LINKED_STATE_PACE)
+            if isinstance(self.graph_prior, PairwiseStatePrior):
+                paces |= dict.fromkeys(mixture.arms.state_parameters(), PAIRWISE_PACE)
         groups = [
             {
                 "params": [p for p in self.learned.parameters() if paces.get(p, 1) == pace],
