@@ -129,3 +129,13 @@ def test_overlaps_by_hand():
 def test_tiny_groups_join_the_nearest():
     x, truth = blobs([30, 20], 9)
     np.testing.assert_array_equal(drop_small(np.where(np.arange(50) >= 48, 2, truth), x), truth)
+
+
+def test_a_near_tie_joins_a_crumb_rather_than_two_large_types():
+    labels = np.repeat(np.arange(4), [500, 500, 500, 10])
+    points = np.eye(3, dtype=np.float32)[labels.clip(max=2)]
+    scores = np.full((4, 4), -3.0)
+    scores[:2, :2], scores[2:, 2:] = -1, -1.1
+    np.fill_diagonal(scores, np.inf)
+    types = partition._exactly(consensus.Tree(labels, scores), points, 3, False)
+    assert adjusted_rand_score(labels.clip(max=2), types) == 1

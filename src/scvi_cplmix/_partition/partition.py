@@ -20,6 +20,7 @@ from scvi_cplmix._partition.labels import (
 from scvi_cplmix._partition.merging import MergeRule
 
 CRUMB = 0.03
+NEAR_TIE = 0.5
 ALIKE_ABOVE = 0.6
 """Where a merge scores this high, the tree's order means nothing."""
 Revision = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -157,7 +158,10 @@ def _described(
 
 
 def _exactly(tree: Tree, points: np.ndarray, n_types: int, domains: bool) -> np.ndarray:
-    n_apart, natural = int(tree.groups_at(ALIKE_ABOVE).max()) + 1, tree.groups_at(0)[tree.labels]
+    n_apart, groups = int(tree.groups_at(ALIKE_ABOVE).max()) + 1, tree.groups_of(n_types)
+    # Where types must be joined, a near tie goes against the crumb: far fewer cells are at stake.
+    last = tree.scores[groups[:, None] == groups].min()
+    natural = tree.groups_at(last - NEAR_TIE if last < 0 else 0)[tree.labels]
     for n_groups in range(min(n_types, n_apart), n_apart + 1):
         types = tree.groups_of(n_groups)[tree.labels]
         # Within a type, the first to come off are often a few cells that no arm could place.
