@@ -33,6 +33,7 @@ CALLS = {
     ]
 }
 N_RARE = 100
+REFUSED = {"get_anndata_manager", "get_from_registry"}
 
 
 def write_atlas(path: Path, n_cells: int) -> None:
@@ -132,7 +133,9 @@ def _time_calls(n_cells: int, n_types: int, n_batches: int) -> dict[str, float]:
 def _calls(model: CplMixVI, folder: str) -> dict[str, Callable[[], object]]:
     arguments: dict[str, tuple[object, ...]] = {
         "train": (),
-        **dict.fromkeys(sorted(name for name in vars(CplMixVI) if name.startswith("get_")), ()),
+        **dict.fromkeys(
+            sorted({name for name in vars(CplMixVI) if name.startswith("get_")} - REFUSED), ()
+        ),
         **dict.fromkeys(("get_state_genes", "get_state_traversal", "get_state_expression"), ("0",)),
         "get_pair_distances": ([[0, 1]],),
         **dict.fromkeys(("annotate", "predict", "posterior_predictive_sample"), ()),

@@ -160,8 +160,9 @@ def _described(
 def _exactly(tree: Tree, points: np.ndarray, n_types: int, domains: bool) -> np.ndarray:
     n_apart, groups = int(tree.groups_at(ALIKE_ABOVE).max()) + 1, tree.groups_of(n_types)
     # Where types must be joined, a near tie goes against the crumb: far fewer cells are at stake.
+    # Not among domains, where a thin layer beside a large one is usual.
     last = tree.scores[groups[:, None] == groups].min()
-    natural = tree.groups_at(last - NEAR_TIE if last < 0 else 0)[tree.labels]
+    natural = tree.groups_at(last - NEAR_TIE if last < 0 and not domains else 0)[tree.labels]
     for n_groups in range(min(n_types, n_apart), n_apart + 1):
         types = tree.groups_of(n_groups)[tree.labels]
         # Within a type, the first to come off are often a few cells that no arm could place.
