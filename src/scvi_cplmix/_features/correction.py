@@ -1,7 +1,5 @@
 """Removes the effects of batches and covariates from features, region by region."""
 
-from itertools import pairwise
-
 import numpy as np
 import torch
 from scipy import sparse
@@ -117,15 +115,15 @@ class Correction(nn.Module):
         self, features: Tensor, design: sparse.csr_array, membership: Tensor, reach: np.ndarray
     ) -> Tensor:
         """Fit each covariate's effects to what the others leave, and return what all leave."""
-        (members, values), columns = self._unpack(design), design.tocsc()
+        members, values = self._unpack(design)
         for block in self.blocks:
             self.effects[block] = 0
-            rest = (features - self._effect(columns, membership)).numpy()
+            rest = (features - self._effect(design, membership)).numpy()
             self._refine(rest, members[block], block, membership.numpy(), reach[block])
         if values.size:
             self.effects[self.continuous] = 0
-            self._regress(features - self._effect(columns, membership), values, membership)
-        return features - self._effect(columns, membership)
+            self._regress(features - self._effect(design, membership), values, membership)
+        return features - self._effect(design, membership)
 
     def _refine(
         self,
@@ -159,10 +157,10 @@ class Correction(nn.Module):
 
     def settle(self, features: Tensor, design: sparse.csr_array) -> tuple[Tensor, Tensor]:
         """`features` without any effect, and the cells' shares in the regions."""
-        corrected, columns = self._without_shared(features, design), design.tocsc()
+        corrected = self._without_shared(features, design)
         for _ in range(N_SETTLING_ROUNDS):
             membership = self._membership(corrected)
-            corrected = features - self._effect(columns, membership)
+            corrected = features - self._effect(design, membership)
         return corrected, membership
 
     def forward(self, features: Tensor, design: sparse.csr_array) -> tuple[Tensor, Tensor]:
@@ -174,7 +172,7 @@ class Correction(nn.Module):
         corrected += membership @ usual.sum(0)
         if not self.kept.any():
             return corrected, corrected
-        only_kept = (design @ sparse.diags_array(self.kept.astype(np.float32))).tocsc()
+        only_kept = (design @ sparse.diags_array(self.kept.astype(np.float32))).tocsr()
         kept = self._effect(only_kept, membership) - membership @ usual[
             self.kept[self.continuous]
         ].sum(0)
@@ -254,17 +252,20 @@ class Correction(nn.Module):
         own *= torch.from_numpy(self.kept[columns, None])
         self.shared_effects[columns], self.effects[columns] = shared, (shared + own).transpose(0, 1)
 
-    def _effect(self, design: sparse.csc_array, membership: Tensor) -> Tensor:
-        total, shares = (
-            np.zeros((len(membership), self.centres.shape[1]), np.float32),
-            membership.numpy(),
+    def _effect(self, design: sparse.csr_array, membership: Tensor) -> Tensor:
+        """Each cell's weighted sum of the effects of its levels, at one cost for any number."""
+        n_regions = len(self.centres)
+        starts, levels = (torch.from_numpy(x.astype(int)) for x in (design.indptr, design.indices))
+        weights = (
+            membership.repeat_interleave(starts.diff(), 0) * torch.from_numpy(design.data)[:, None]
         )
-        for effects, (start, end) in zip(
-            self.effects.numpy(), pairwise(design.indptr), strict=True
-        ):
-            rows = design.indices[start:end]
-            total[rows] += (shares[rows] * design.data[start:end, None]) @ effects
-        return torch.from_numpy(total)
+        return nn.functional.embedding_bag(
+            (n_regions * levels[:, None] + torch.arange(n_regions)).ravel(),
+            self.effects.flatten(0, 1),
+            n_regions * starts[:-1],
+            mode="sum",
+            per_sample_weights=weights.float().ravel(),
+        )
 
     def _without_shared(self, features: Tensor, design: sparse.csr_array) -> Tensor:
         return features - torch.from_numpy(design @ self.shared_effects.numpy())
