@@ -76,11 +76,9 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
 def _annotation(
     fitted: Fitted, reader: CellReader, candidates: unknown.Candidates, cells: Cells, counts: Tensor
 ) -> list[Tensor]:
-    level, leaves = fitted.types.default, fitted.leaves(cells)
-    of_types, own = (
-        probabilities(fitted.probabilities(cells), leaves, level),
-        level.of_leaf[leaves, None],
-    )
+    leaves, of_leaves = fitted.leaves_and_probabilities(cells)
+    level = fitted.types.default
+    of_types, own = probabilities(of_leaves, leaves, level), level.of_leaf[leaves, None]
     probability, runner_up = _best_two(of_types, own)
     error = (decoding.decoded(fitted, cells, leaves) - cells.state_features).square().sum(1)
     expression = reader.expression(cells, counts)

@@ -13,7 +13,6 @@ from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, warn
 from scvi_cplmix._partition.labels import cross_table
 
-MIN_CELLS_IN_SAMPLE = 3
 N_LEADING_GENES = 5
 
 
@@ -86,7 +85,7 @@ def state(
             for x in (None, positions[inside, axis])
         )
         table = samples.compare(
-            sums / np.where(sizes >= MIN_CELLS_IN_SAMPLE, sizes, np.nan), units.table
+            sums / np.where(sizes >= samples.MIN_CELLS_IN_SAMPLE, sizes, np.nan), units.table
         )
         tables[name, axis] = table.assign(
             **_leading_genes(fitted, k, axis, np.sign(table["effect"].fillna(1)))

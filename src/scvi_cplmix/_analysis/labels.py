@@ -20,12 +20,10 @@ def assignments(
     """Labels, or with `soft` their probabilities."""
 
     def infer(cells: Cells) -> list[Tensor]:
-        leaves = fitted.leaves(cells)
-        return [
-            probabilities(fitted.probabilities(cells), leaves, level)
-            if soft
-            else level.of_leaf[leaves]
-        ]
+        if not soft:
+            return [level.of_leaf[fitted.leaves(cells)]]
+        leaves, of_leaves = fitted.leaves_and_probabilities(cells)
+        return [probabilities(of_leaves, leaves, level)]
 
     def without_rna(of_leaves: Tensor) -> list[Tensor]:
         return [

@@ -38,9 +38,10 @@ def per_cell_with_counts(
     ]
     is_empty = np.ones(len(rows), bool)
     for filled, cells, counts in reader.chunks(rows):
-        is_empty[np.searchsorted(rows, filled)] = False
+        places = np.searchsorted(rows, filled)
+        is_empty[places] = False
         for result, part in zip(results, infer(cells, counts) if len(filled) else [], strict=False):
-            result[np.searchsorted(rows, filled)] = part.numpy()
+            result[places] = part.numpy()
     if reader.evidence is not None:
         elsewhere = is_empty & reader.evidence[rows].any(1).numpy()
         is_empty &= ~elsewhere

@@ -13,7 +13,6 @@ from scvi_cplmix._fitted.catalogue import Level
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples, warn
 
-MIN_CELLS_IN_SAMPLE = 3
 MIN_COUNTS = 10
 
 
@@ -104,7 +103,7 @@ def _compared(sums: Sums, units: pd.DataFrame, are_counts: bool) -> pd.DataFrame
     table = pd.DataFrame(
         {"lfc_mean": pooled, "lfc_std": np.nan, "pvalue": np.nan, "pvalue_adj": np.nan} | columns
     )
-    usable = sums.n_cells[:, 0] >= MIN_CELLS_IN_SAMPLE
+    usable = sums.n_cells[:, 0] >= samples.MIN_CELLS_IN_SAMPLE
     design = samples.design_matrix(units[usable])
     if are_counts and "group_1" in design and len(design) > design.shape[1]:
         genes = np.flatnonzero(sums.counts[usable].sum(0) >= MIN_COUNTS)

@@ -38,8 +38,7 @@ def type_report(fitted: Fitted, reader: CellReader, level_name: str) -> pd.DataF
     depth, detected = by_type[["depth", "genes"]].median().reindex(range(len(names))).to_numpy().T
     bridges = _bridges(sample, groups[rows], nearest)
     codes = np.zeros_like(groups) if batches is None else batches.codes.astype(int)
-    by_batch = np.zeros((len(names), codes.max() + 1))
-    np.add.at(by_batch, (groups[groups >= 0], codes[groups >= 0]), 1)
+    by_batch = cross_table(groups[groups >= 0], codes[groups >= 0], (len(names), codes.max() + 1))
     parents = flags.doublet_parents(sums, depth)
     above = np.argsort(
         -sums.effect_size(others := sums.take(nearest)) * sums.specificity(others), 1

@@ -12,6 +12,7 @@ from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._messages import InputError, examples, warn
 
 CONFIDENCE = 0.95
+MIN_CELLS_IN_SAMPLE = 3
 
 
 class Samples(NamedTuple):

@@ -112,11 +112,11 @@ class Fitted:
         """Cells by categories: the arms' mean q(c|x), times that of each other modality."""
         return with_evidence(self.mixture.type_probabilities(cells), cells.evidence)
 
-    def probabilities(self, cells: Cells) -> Tensor:
-        """Cells by leaves."""
-        return self.types.routing.probabilities(
-            self.of_categories(cells), cells, len(self.types.ids)
-        )
+    def leaves_and_probabilities(self, cells: Cells) -> tuple[Tensor, Tensor]:
+        """:meth:`leaves`, and a table of cells by leaves, from one pass through the arms."""
+        routing, of_categories = self.types.routing, self.of_categories(cells)
+        of_leaves = routing.probabilities(of_categories, cells, len(self.types.ids))
+        return routing.leaves(of_categories, cells), of_leaves
 
     def leaves(self, cells: Cells) -> Tensor:
         """Each cell's row in the catalogue."""

@@ -54,10 +54,6 @@ def _halve_largest(labels: np.ndarray, points: np.ndarray, n_types: int) -> np.n
     for new in range(labels.max() + 1, n_types):
         rows = np.flatnonzero(labels == np.bincount(labels).argmax())
         centred = points[rows] - points[rows].mean(0)
-        position = centred @ _main_axes(centred, 1)[:, 0]
+        position = centred @ np.linalg.eigh(centred.T @ centred)[1][:, -1]
         labels[rows[np.argsort(position)[len(rows) // 2 :]]] = new
     return labels
-
-
-def _main_axes(centred: np.ndarray, n_axes: int) -> np.ndarray:
-    return np.linalg.eigh(centred.T @ centred)[1][:, -n_axes:]

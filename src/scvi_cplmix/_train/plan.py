@@ -55,7 +55,7 @@ class Plan(LightningModule):
         vars(self.schedule.progress).update(state)
 
     def configure_optimizers(self) -> Any:
-        """Adam, on the schedule's schedule."""
+        """Adam, with a learning rate that the schedule sets at each step."""
         # Under mixed precision, Lightning cannot clip the gradients of a fused optimiser.
         optimizer, scheduler = self.schedule.optimizer(
             self.learning_rate, fused=not self.trainer.gradient_clip_val

@@ -86,7 +86,8 @@ def _look_again(
     rna, counts, cells = fitted.network.rna, sample.counts, sample.cells
     expression = rna.corrected_expression(torch.from_numpy(counts.toarray()), cells.effects)
     axes = local_axes(counts, expression)
-    features = balanced(cells.type_features, expression @ axes)
+    local = expression @ axes
+    features = balanced(cells.type_features, local)
     unseen, views = evidence.left_out(cells.n_cells, evidence.N_FOLDS), []
     for is_unseen, is_left_out in zip(
         unseen, evidence.left_out(counts.shape[1], evidence.N_FOLDS), strict=True
@@ -102,7 +103,7 @@ def _look_again(
     parts = partition.decide(arms, features, merging.RULE, n_types, most)
     if len(parts.names) == 1:
         parts = partition.decide(arms, features, merging.RULE, 2, most)
-    return axes, expression @ axes, parts
+    return axes, local, parts
 
 
 def _with_parts(
