@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks.runner import run_jobs, summarise
 
+IMAGE_RESULTS = [Path(__file__).parent / "results" / f"images_{x}.csv" for x in ("gpu", "cpu")]
 SUITES = {
     "cells": "types in labelled h5ad files",
     "images": "MNIST and dSprites",
@@ -31,9 +32,12 @@ def parser() -> argparse.ArgumentParser:
         suite.add_argument("--seeds", nargs="+", type=int, default=[0])
         suite.add_argument("--out", type=Path, required=True, help="a CSV file, which resumes")
     claims = commands.add_parser("claim", help="test one claim of the paper's supplement")
-    claims.add_argument("section", choices=list("AFGHI"))
+    claims.add_argument("section", choices=[*"AFGHI", "convergence"])
     claims.add_argument("--data", type=Path, required=True)
     claims.add_argument("--out", type=Path, required=True, help="the figure to write")
+    claims.add_argument(
+        "--results", nargs="+", type=Path, default=IMAGE_RESULTS, help="for H and convergence"
+    )
     rule = commands.add_parser("rule", help="fit the merge rule")
     rule.add_argument("--data", type=Path, required=True)
     rule.add_argument("--out", type=Path, required=True, help="the JSON file to write")
@@ -41,10 +45,10 @@ def parser() -> argparse.ArgumentParser:
         "--thin", nargs="+", type=float, help="keep these shares of the counts"
     )
     commands.choices["cells"].add_argument(
-        "--paper-epochs", type=int, default=50, help="for the paper's methods; it uses 10,000"
+        "--paper-epochs", type=int, default=1000, help="for the paper's methods; it uses 10,000"
     )
     for images in (commands.choices["images"], claims):
-        images.add_argument("--epochs", type=float, default=6, help="the paper uses 600")
+        images.add_argument("--effort", type=float, default=1, help="a factor on the steps")
         images.add_argument("--n-images", type=int, help="use only the first images")
     summary = commands.add_parser("summary", help="means of a results file")
     summary.add_argument("results", type=Path)

@@ -1,5 +1,6 @@
 """The cell benchmark: every method goes from counts to labels on each labelled h5ad file."""
 
+import math
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from sklearn.metrics import adjusted_rand_score
 
-from benchmarks import baselines
+from benchmarks import baselines, training
 from benchmarks.metrics import score_partition
 from benchmarks.runner import Job, chosen, grid, timed
 from benchmarks.suite import NOT_UMIS, SUITE, Task, codes, held_out_rule
@@ -21,7 +22,6 @@ from scvi_cplmix import RECIPES, CplMixVI
 from scvi_cplmix._features.modality import Modality
 from scvi_cplmix._features.projection import Projection
 from scvi_cplmix._partition import branches, neighbours
-from scvi_cplmix._seeding import seeded
 
 Levels = list[np.ndarray]
 """A method's labels, followed by those of its other levels if it has any."""
@@ -42,8 +42,8 @@ def _scvi_then_leiden(task: Task) -> Levels:
 
 
 def _without_count_scores(task: Task) -> Levels:
-    def unchanged(rna: Modality, counts: torch.Tensor, design: object, _: object) -> object:
-        return rna.cells(counts, rna.uncorrected(counts), design)
+    def unchanged(rna: Modality, *arguments: object) -> object:
+        return rna.cells(*arguments[:3])
 
     with patch.object(Modality, "fit_scores", unchanged):
         return _levels(task.trained())
@@ -59,13 +59,20 @@ def _without_branches(task: Task) -> Levels:
         return _levels(task.trained())
 
 
+def _paper_recipe(task: Task, **changes: str) -> Levels:
+    recipe = replace(RECIPES["paper"], n_epochs=task.paper_epochs, **changes)
+    return [codes(task.trained(recipe=recipe, n_types=task.n_types))]
+
+
 def _on_log_cpm(kind: type[JointVAE | CascadeVAE], task: Task) -> Levels:
     """A baseline VAE on the paper recipe's input, with the same number of epochs."""
     counts = torch.tensor(task.adata[:, baselines.variable_genes(task.adata)].X.toarray()).float()
     cells = Projection(counts.shape[1]).expression(counts)
-    with seeded(task.seed):
+    with training.on_best_device(task.seed) as device:
+        cells = cells.to(device)
         vae = kind.for_cells(cells.shape[1], task.n_types)
-        return [vae.fit(cells, task.paper_epochs).infer(cells)[0].numpy()]
+        list(vae.fit(cells, task.paper_epochs * math.ceil(len(cells) / vae.batch_size)))
+        return [vae.infer(cells)[0].numpy()]
 
 
 DEFAULT = RECIPES["default"]
@@ -78,9 +85,8 @@ METHODS: dict[str, Callable[[Task], Levels]] = {
     "leiden_k": lambda task: [task.leiden().with_count(task.n_types)],
     "kmeans": lambda task: [baselines.kmeans(task.components(), task.n_types, task.seed)],
     "scvi_leiden": _scvi_then_leiden,
-    "paper": lambda task: [
-        codes(task.trained({"max_epochs": task.paper_epochs}, recipe="paper", n_types=task.n_types))
-    ],
+    "paper": _paper_recipe,
+    "paper_walk": partial(_paper_recipe, augmenter="walk"),
     "jointvae": partial(_on_log_cpm, JointVAE),
     "cascadevae": partial(_on_log_cpm, CascadeVAE),
     "arms_1": lambda task: _levels(task.trained(n_arms=1)),
@@ -91,7 +97,7 @@ METHODS: dict[str, Callable[[Task], Levels]] = {
     "no_coupling": lambda task: _levels(task.trained(recipe=replace(DEFAULT, coupling_weight=0))),
 }
 DEFAULT_METHODS = ["cplmix", "leiden", "leiden_0.5"]
-GIVEN_K = ["cplmix_k", "leiden_k", "kmeans", "paper", "jointvae", "cascadevae"]
+GIVEN_K = ["cplmix_k", "leiden_k", "kmeans", "paper", "paper_walk", "jointvae", "cascadevae"]
 
 
 def jobs(options: Namespace) -> list[Job]:

@@ -1,6 +1,7 @@
 """One test and one figure for each claim of the supplement. The figures are printed as well."""
 
 from argparse import Namespace
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,12 +14,12 @@ from sklearn.metrics.cluster import contingency_matrix
 from sklearn.mixture import GaussianMixture
 from torch import Tensor
 
-from benchmarks.images import data, geometry, models
+from benchmarks import training
+from benchmarks.images import data, geometry, models, suite
 from benchmarks.metrics import score_partition
-from benchmarks.runner import Job
+from benchmarks.runner import Job, read_results
 from benchmarks.suite import Task
 from scvi_cplmix import pl
-from scvi_cplmix._config import RECIPES
 from scvi_cplmix._nn.augmenter import NeighbourAugmenter
 from scvi_cplmix._nn.mixture import Mixture
 from scvi_cplmix._partition.neighbours import nearest_neighbours, random_walk
@@ -76,6 +77,13 @@ def arms_and_confidence(options: Namespace) -> Finding:
     return figure, pd.DataFrame(rows, columns=["prior", "copies", "arms", "log_p", "accuracy"])
 
 
+def _trained(method: str, dataset: str, options: Namespace) -> tuple[data.Images, models.Run]:
+    with training.on_best_device(0) as device:
+        images = data.load(data.source_name(dataset, options.data), options.data, device)
+        images = images.head(options.n_images)
+        return images, suite.MODELS[method].run(images, options.effort).finished()
+
+
 def _traversal(ax: Axes, mixture: Mixture, centres: Tensor, steps: Tensor, rows: Tensor) -> None:
     """One row of images for each type in `rows`, from one step down to one step up."""
     places = torch.linspace(-1, 1, 9)[:, None]
@@ -87,15 +95,27 @@ def _traversal(ax: Axes, mixture: Mixture, centres: Tensor, steps: Tensor, rows:
     ax.set_axis_off()
 
 
+def _morphs(ax: Axes, sprites: data.Images, trained: models.Run) -> None:
+    """For each shape, lines between the states of two sprites that differ in one factor."""
+    pairs = [
+        ([5, 0, 4, 16], [5, 0, 27, 16]),
+        ([1, 0, 16, 16], [5, 0, 16, 16]),
+        ([5, 0, 16, 16], [5, 5, 16, 16]),
+    ]
+    factors = [[shape, *end] for shape in range(sprites.n_types) for pair in pairs for end in pair]
+    shapes, states, _ = trained.infer(sprites.draw(torch.tensor(factors)))
+    first, last = states[::2], states[1::2]
+    _traversal(ax, trained.mixture, (first + last) / 2, (last - first) / 2, shapes[::2])
+
+
 def angle_and_width(options: Namespace) -> Finding:
     """F: within a digit, a direction of the state follows its angle, and another its width."""
     figure, axes = _figure(3)
-    digits = data.load("mnist", options.data).head(options.n_images)
-    trained = models.default_recipe(digits, options.epochs)
+    digits, trained = _trained("cplmix", "mnist", options)
     types, states, _ = trained.infer(digits.pixels)
     found, rows = types.unique(), []
     for ax, measure in zip(axes, (geometry.angles, geometry.widths), strict=False):
-        values, steps = measure(digits.pixels), []
+        values, steps = measure(digits.pixels.cpu()), []
         for k in found:
             inside, value = states[types == k], values[types == k]
             r2 = LinearRegression().fit(inside, value).score(inside, value)
@@ -105,14 +125,9 @@ def angle_and_width(options: Namespace) -> Finding:
         _traversal(ax, trained.mixture, centres, torch.stack(steps), found)
         ax.set_title(f"MNIST: {measure.__name__}")
 
-    sprites = data.load(data.source_name("dsprites", options.data), options.data)
-    sprites = sprites.head(options.n_images)
-    trained = models.default_recipe(sprites, options.epochs)
-    # Of each shape in turn, a large sprite near the middle.
-    factors = torch.tensor([[k % sprites.n_types, 5, 5, 14, 18] for k in range(sprites.n_states)])
-    shapes, centres, _ = trained.infer(sprites.draw(factors))
-    _traversal(axes[2], trained.mixture, centres, torch.eye(sprites.n_states), shapes)
-    axes[2].set_title("Sprites: each state dimension")
+    sprites, trained = _trained("cplmix", "dsprites", options)
+    _morphs(axes[2], sprites, trained)
+    axes[2].set_title("Sprites: place, size and angle")
     table = pd.DataFrame(rows, columns=["measure", "digit", "r2"])
     return figure, table.pivot_table("r2", "measure", "digit", margins=True)
 
@@ -120,8 +135,8 @@ def angle_and_width(options: Namespace) -> Finding:
 def digits_in_jointvae(options: Namespace) -> Finding:
     """G: JointVAE's continuous code still holds the digit."""
     figure, (scatter, confusion) = _figure(2)
-    digits = data.load("mnist", options.data).head(options.n_images)
-    categories, mean, _ = models.joint_vae(digits, options.epochs).infer(digits.pixels)
+    digits, trained = _trained("jointvae", "mnist", options)
+    categories, mean, _ = trained.infer(digits.pixels)
     found = GaussianMixture(10, random_state=0).fit_predict(mean.double().numpy())
     widest = mean.std(0).argsort(descending=True)[:2]
     scatter.scatter(*mean[:5000, widest].T, 3, digits.labels[:5000], cmap="tab10")
@@ -133,35 +148,41 @@ def digits_in_jointvae(options: Namespace) -> Finding:
     return figure, pd.DataFrame({k: score_partition(digits.labels, v) for k, v in scores.items()})
 
 
+def _digit_results(paths: list[Path]) -> pd.Series:
+    """Of seed 0. Where several files hold a value, the first counts."""
+    results = pd.concat(map(read_results, paths)).query("dataset == 'mnist' and seed == 0")
+    return results.groupby(["method", "metric"], sort=False)["value"].first()
+
+
 def sensitivity(options: Namespace) -> Finding:
-    """H: accuracy against λ, relative to each recipe's own, and against JointVAE's capacity."""
-    figure, (coupled, joint) = _figure(2)
-    digits = data.load("mnist", options.data).head(options.n_images)
-    usual, epochs = RECIPES["default"].coupling_weight, options.epochs
-    sweeps = {
-        "default": (
-            coupled,
-            (0.1, 1, 10),
-            lambda x: models.default_recipe(digits, epochs, coupling_weight=x * usual),
-        ),
-        "paper": (
-            coupled,
-            (0.1, 1, 10),
-            lambda x: models.paper_recipe(digits, epochs, coupling_weight=x),
-        ),
-        "jointvae": (joint, (1, 5, 25), lambda x: models.joint_vae(digits, epochs, capacity=x)),
-    }
-    rows = []
-    for method, (ax, settings, train) in sweeps.items():
-        found = [train(setting).infer(digits.pixels)[0] for setting in settings]
-        accuracies = [score_partition(digits.labels, labels)["accuracy"] for labels in found]
-        ax.semilogx(settings, accuracies, "o-", label=method)
-        ax.set(ylim=(0, 1), ylabel="Accuracy")
-        ax.legend(frameon=False)
-        rows += [(method, *pair) for pair in zip(settings, accuracies, strict=True)]
-    coupled.set_xlabel("λ, over the recipe's own")
-    joint.set_xlabel("Capacity")
+    """H: accuracy against λ, and against JointVAE's capacity, from the image benchmark."""
+    figure, ax = plt.subplots(figsize=(5, 3.4), layout="constrained")
+    results, rows = _digit_results(options.results), []
+    for method, (_, own, others) in suite.SWEEPS.items():
+        names = {value: f"{method}_at_{value}" for value in others} | {own: method}
+        points = {value: results[names[value], "accuracy"] for value in sorted(names)}
+        ax.semilogx(np.array(list(points)) / own, list(points.values()), "o-", label=method)
+        rows += [(method, *point) for point in points.items()]
+    ax.set(ylim=(0, 1), xlabel="λ or capacity, over the method's own", ylabel="Accuracy")
+    ax.legend(frameon=False)
     return figure, pd.DataFrame(rows, columns=["method", "setting", "accuracy"])
+
+
+def accuracy_against_time(options: Namespace) -> Finding:
+    """The course of each run on digits, from the last of the image benchmark's files."""
+    figure, ax = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    results, courses = _digit_results(options.results[-1:]), {}
+    for method in results.index.unique("method"):
+        seconds, accuracy = (
+            results[method].filter(like=f"{x}_at_") for x in ("seconds", "accuracy")
+        )
+        if len(seconds):
+            ax.semilogx(seconds.to_numpy() / 60, accuracy.to_numpy(), ".-", label=method)
+            courses[method] = accuracy.to_numpy()
+    ax.set(ylim=(0, 1), xlabel="Minutes", ylabel="Accuracy")
+    ax.xaxis.set_major_formatter("{x:g}")
+    figure.legend(loc="outside right center", frameon=False)
+    return figure, pd.DataFrame(courses).T
 
 
 def copies_of_cells(options: Namespace) -> Finding:
@@ -191,6 +212,7 @@ CLAIMS = {
     "G": digits_in_jointvae,
     "H": sensitivity,
     "I": copies_of_cells,
+    "convergence": accuracy_against_time,
 }
 
 
@@ -198,5 +220,5 @@ def run(options: Namespace) -> None:
     """Test one claim."""
     with seeded(0):
         figure, table = CLAIMS[options.section](options)
-    figure.savefig(options.out, dpi=90)
+    figure.savefig(options.out, dpi=120)
     print(table.round(3).to_string())

@@ -34,6 +34,11 @@ CALLS = {
 }
 N_RARE = 100
 REFUSED = {"get_anndata_manager", "get_from_registry"}
+METHODS: dict[str, Callable[[Task], np.ndarray]] = {
+    "cplmix": lambda task: codes(task.trained()),
+    "paper": lambda task: codes(task.trained({"max_epochs": 100}, recipe="paper", n_types=8)),
+    "scranpy": lambda task: baselines.scranpy_clusters(task.adata),
+}
 
 
 def write_atlas(path: Path, n_cells: int) -> None:
@@ -64,7 +69,8 @@ def write_atlas(path: Path, n_cells: int) -> None:
 def jobs(options: Namespace) -> list[Job]:
     """Each job with the methods that it is compared with."""
     methods_of = {name: ["cplmix", "scranpy"] for name in (*REAL, *ATLASES)} | {
-        "atlas_1000k": ["cplmix"]
+        "atlas_1000k": ["cplmix"],
+        "pbmc4k": ["paper"],
     }
     selected = task_grid(options, methods_of | {name: ["cplmix"] for name in CALLS})
     for name in {job.dataset for job in selected} & set(ATLASES):
@@ -91,13 +97,7 @@ def measure(options: Namespace, job: Job) -> dict[str, float]:
     )
     if job.method == "scranpy":
         baselines.scranpy_clusters(task.adata[:500])  # it imports some of itself late
-    labels, seconds = timed(
-        lambda: (
-            baselines.scranpy_clusters(task.adata)
-            if job.method == "scranpy"
-            else codes(task.trained())
-        )
-    )
+    labels, seconds = timed(partial(METHODS[job.method], task))
     scores = score_partition(task.truth, labels) | {"seconds": seconds}
     if job.dataset in ATLASES:
         rare = task.truth == "type 19"

@@ -22,7 +22,7 @@ def untrained(adata, setup=None, **options):
 
 
 def train(model, max_steps=N_STEPS, **options):
-    model.train(max_steps=max_steps, accelerator="cpu", enable_progress_bar=False, **options)
+    model.train(max_steps=max_steps, enable_progress_bar=False, **options)
     return model
 
 

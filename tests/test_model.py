@@ -68,7 +68,9 @@ def test_collapse_is_reported(adata):
 
 
 def test_the_embedding_separates_types(adata, model):
-    assert silhouette_score(model.get_latent_representation(), adata.obs["cell_type"]) > 0.4
+    features, truth = model.get_augmented_latent()[0].X, adata.obs["cell_type"]
+    score = silhouette_score(model.get_latent_representation(), truth)
+    assert score > max(0.35, silhouette_score(features, truth))
 
 
 def test_decoded_and_augmented_expression_resemble_the_cells_type(adata, model):

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scvi_cplmix._seeding import CPU
+
 MNIST_URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
 MNIST_SHA256 = "731c5ac602752760c8e48fbffcf8c3b850d9dc2a2aedcf2cc48468fc17b673d1"
 DSPRITES_PATTERN = "dsprites*.npz"
@@ -37,16 +39,26 @@ class Images(NamedTuple):
         """The width of an image."""
         return round(self.pixels.shape[1] ** 0.5)
 
+    @property
+    def are_sprites(self) -> bool:
+        """Whether the images follow from known factors."""
+        return self.draw is not None
+
     def head(self, n_images: int | None) -> "Images":
         """The first images."""
         return self._replace(pixels=self.pixels[:n_images], labels=self.labels[:n_images])
 
 
-def load(name: str, folder: Path) -> Images:
+def load(name: str, folder: Path, device: torch.device = CPU) -> Images:
     """``"mnist"``, or dSprites under the name that :func:`source_name` gives it."""
     if name == "mnist":
-        return _mnist(folder / "mnist.npz")
-    draw = render if name == "dsprites_rendered" else _official(next(folder.glob(DSPRITES_PATTERN)))
+        return _mnist(folder / "mnist.npz", device)
+
+    def rendered(factors: Tensor) -> Tensor:
+        return render(factors.to(device))
+
+    is_rendered = name == "dsprites_rendered"
+    draw = rendered if is_rendered else _official(next(folder.glob(DSPRITES_PATTERN)), device)
     factors = random_factors(N_SPRITES, torch.Generator().manual_seed(0))
     return Images(torch.cat([draw(part) for part in factors.split(1000)]), factors[:, 0], 6, draw)
 
@@ -57,18 +69,19 @@ def source_name(name: str, folder: Path) -> str:
     return "dsprites_rendered" if is_rendered else name
 
 
-def _mnist(path: Path) -> Images:
+def _mnist(path: Path, device: torch.device) -> Images:
     if not path.exists():
         torch.hub.download_url_to_file(MNIST_URL, str(path), MNIST_SHA256)
     with np.load(path) as arrays:
         pixels, labels = (np.concatenate([arrays[f"{x}_train"], arrays[f"{x}_test"]]) for x in "xy")
-    return Images(torch.from_numpy(pixels).flatten(1) / 255, torch.from_numpy(labels).long(), 10)
+    flat = torch.from_numpy(pixels).to(device).flatten(1) / 255
+    return Images(flat, torch.from_numpy(labels).long(), 10)
 
 
-def _official(path: Path) -> Draw:
+def _official(path: Path, device: torch.device) -> Draw:
     with np.load(path) as arrays:
         pixels = torch.from_numpy(arrays["imgs"]).view(*FACTOR_SIZES, -1)
-    return lambda factors: pixels[tuple(factors.T)].float()
+    return lambda factors: pixels[tuple(factors.T)].to(device).float()
 
 
 def random_factors(n_images: int, generator: torch.Generator) -> Tensor:
@@ -82,7 +95,7 @@ def render(factors: Tensor) -> Tensor:
     """Binary 64 × 64 images of a square, an ellipse or a heart, on the grid of dSprites."""
     shape, scale, turn, across, down = factors.T[..., None, None]
     radius, angle = 12 * (0.5 + scale / 10), turn * 2 * torch.pi / 39
-    grid = torch.arange(64) + 0.5
+    grid = torch.arange(64, device=factors.device) + 0.5
     x, y = (grid - 16 - across * 32 / 31) / radius, (grid[:, None] - 16 - down * 32 / 31) / radius
     u, v = x * angle.cos() + y * angle.sin(), y * angle.cos() - x * angle.sin()
     square = torch.maximum(u.abs(), v.abs()) <= 0.9

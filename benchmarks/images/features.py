@@ -7,46 +7,80 @@ from sklearn.cluster import MiniBatchKMeans
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, conv2d, normalize, unfold
 
-N_COMPONENTS = 50
+from scvi_cplmix._features.modality import WHITENING
+from scvi_cplmix._partition import evidence, partition
+from scvi_cplmix._partition.merging import RULE
+from scvi_cplmix._partition.neighbours import nearest_neighbours
+from scvi_cplmix._partition.partition import Partition
+
+N_COMPONENTS = 100
 N_FILTERS = 64
 PATCH = 7
+GRIDS = (1, 2, 4)
 N_FITTING_IMAGES = 10_000
-IMAGES_PER_CHUNK = 250
+PIXELS_PER_CHUNK = 2**16
 
 Embed = Callable[[Tensor], Tensor]
 
 
-def principal_components(sample: Tensor) -> Embed:
+def principal_components(sample: Tensor, n_components: int, whitening: float = 0) -> Embed:
     """A map to the leading components of `sample`, with a mean variance of 1."""
     mean = sample.mean(0)
-    n_components = min(N_COMPONENTS, sample.shape[1])
     _, spread, axes = torch.svd_lowrank(sample - mean, min(2 * n_components, *sample.shape), 4)
-    axes = axes[:, :n_components] / (spread[:n_components].square().mean() / len(sample)).sqrt()
+    spread = spread[:n_components].clamp_min(1e-3 * spread[0]) / len(sample) ** 0.5
+    axes = axes[:, :n_components] / spread**whitening
+    axes /= (spread ** (1 - whitening)).square().mean().sqrt()
     return lambda rows: rows @ axes - mean @ axes
 
 
-def convolutional_embedding(pixels: Tensor, grid: int) -> Embed:
-    """One convolution whose filters are k-means centres of patches (Coates et al. 2011).
+def consensus(features: Tensor, neighbours: Tensor, n_types: int, n_arms: int) -> Partition:
+    """The types on which arms agree that each cluster some of the images."""
+    features, unseen = features.cpu(), evidence.left_out(len(features), n_arms)
+    arms = evidence.gather([features] * n_arms, unseen, neighbours.cpu(), None, None, 2 * n_types)
+    return partition.decide(arms, features, RULE, n_types, n_types)
 
-    Each place keeps its strongest responses. They are averaged over a `grid` × `grid` map, and
-    reduced to principal components.
+
+def learned_embedding(pixels: Tensor, n_types: int) -> Embed:
+    """The responses of learned filters, pooled on the grid with which the arms agree best.
+
+    A fine grid keeps where a stroke lies, and a coarse one forgets it.
     """
+    sample, filters = pixels[:N_FITTING_IMAGES], _filters(pixels)
+    maps, trials = _responses(sample, filters, max(GRIDS)), []
+    for grid in GRIDS:
+        components = principal_components(_pooled(maps, grid), N_COMPONENTS, WHITENING)
+        features = components(_pooled(maps, grid))
+        neighbours = nearest_neighbours(features, evidence.N_CANDIDATES)
+        agreement = consensus(features, neighbours, n_types, evidence.N_FOLDS).repeats.mean()
+        trials.append((agreement, grid, components))
+    _, grid, components = max(trials)
+    return lambda images: components(_pooled(_responses(images, filters, max(GRIDS)), grid))
+
+
+def _square(pixels: Tensor) -> Tensor:
     side = round(pixels.shape[1] ** 0.5)
-    patches = unfold(pixels[:500].view(-1, 1, side, side), PATCH, stride=2).mT.flatten(0, 1)
+    return pixels.view(-1, 1, side, side)
+
+
+def _filters(pixels: Tensor) -> Tensor:
+    """The k-means centres of patches (Coates et al. 2011)."""
+    patches = unfold(_square(pixels[:500]), PATCH, stride=2).mT.flatten(0, 1)
     patches = patches - patches.mean(1, keepdim=True)
-    patches = normalize(patches[patches.std(1) > 0.2], dim=1)
-    centres = MiniBatchKMeans(N_FILTERS, random_state=0).fit(patches.numpy()).cluster_centers_
+    patches = normalize(patches[patches.std(1) > 0.2], dim=1).cpu().numpy()
+    centres = MiniBatchKMeans(N_FILTERS, random_state=0).fit(patches).cluster_centers_
     filters = normalize(torch.from_numpy(centres), dim=1).view(-1, 1, PATCH, PATCH)
+    return filters.to(pixels.device, memory_format=torch.channels_last)
 
-    def respond(images: Tensor) -> Tensor:
-        responses = torch.empty(len(images), N_FILTERS * grid**2)
-        for part, out in zip(
-            *(x.split(IMAGES_PER_CHUNK) for x in (images, responses)), strict=True
-        ):
-            maps = conv2d(part.view(-1, 1, side, side), filters, stride=2, padding=PATCH // 2)
-            maps = (maps - maps.amax(1, keepdim=True) / 2).relu_()
-            normalize(adaptive_avg_pool2d(maps, grid).flatten(1).sqrt(), dim=1, out=out)
-        return responses
 
-    components = principal_components(respond(pixels[:N_FITTING_IMAGES]))
-    return lambda images: components(respond(images))
+def _responses(pixels: Tensor, filters: Tensor, grid: int) -> Tensor:
+    """Each place keeps its strongest responses, and they are averaged on the grid."""
+    result = pixels.new_empty(len(pixels), len(filters), grid, grid)
+    chunk = max(PIXELS_PER_CHUNK // pixels.shape[1], 1) * (64 if pixels.is_cuda else 1)
+    for part, out in zip(pixels.split(chunk), result.split(chunk), strict=True):
+        maps = conv2d(_square(part), filters, padding=PATCH // 2)
+        out[:] = adaptive_avg_pool2d(maps.sub_(maps.amax(1, keepdim=True) / 2).relu_(), grid)
+    return result
+
+
+def _pooled(maps: Tensor, grid: int) -> Tensor:
+    return normalize(adaptive_avg_pool2d(maps, grid).flatten(1).sqrt(), dim=1)

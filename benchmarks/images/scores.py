@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.images.data import FACTOR_SIZES, Draw, random_factors
-from benchmarks.images.models import Trained
+from benchmarks.images.models import Run
 from scvi_cplmix._nn.arms import normal, state_divergence
 
 VOTES_PER_FACTOR = 160
@@ -12,7 +12,7 @@ IMAGES_PER_VOTE = 100
 MIN_DIVERGENCE = 0.1
 
 
-def disentanglement(method: Trained, draw: Draw, votes_per_factor: int = VOTES_PER_FACTOR) -> float:
+def disentanglement(method: Run, draw: Draw, votes_per_factor: int = VOTES_PER_FACTOR) -> float:
     """How well the dimension that varies least, when one factor is fixed, names that factor."""
     generator = torch.Generator().manual_seed(0)
     types, mean, scale = method.infer(draw(random_factors(5000, generator)))

@@ -79,8 +79,8 @@ class Recipe:
     """Cells in each step."""
     learning_rate: float = 1e-3
     """Adam's step size."""
-    n_steps: int = 150
-    """The training budget, unless `n_epochs` gives it."""
+    n_steps: int | None = None
+    """The training budget, unless `n_epochs` gives it. `None` fits it to the data."""
     n_epochs: int | None = None
     """The training budget in passes over the cells."""
     n_arms: int = 5
@@ -98,12 +98,12 @@ class Recipe:
             n_states=whole_number("n_states", self.n_states, 1, MAX_STATES),
             batch_size=whole_number("batch_size", self.batch_size, 2, MAX_BATCH_SIZE),
             n_arms=whole_number("n_arms", self.n_arms, 1, MAX_ARMS),
-            n_steps=whole_number("n_steps", self.n_steps, 1),
         )
         if self.temperature is not None:
             vars(self).update(temperature=positive_number("temperature", self.temperature))
-        if self.n_epochs is not None:
-            vars(self).update(n_epochs=whole_number("n_epochs", self.n_epochs, 1))
+        for name in ("n_steps", "n_epochs"):
+            if getattr(self, name) is not None:
+                vars(self)[name] = whole_number(name, getattr(self, name), 1)
         if self.arms == "dense" and self.guided:
             raise InputError(
                 "Dense arms cannot start from a partition. Pass `guided=False` too, or vary "

@@ -241,7 +241,8 @@ class CplMixVI(BaseModelClass):
         ----------
         max_epochs, max_steps
             The budget of this call, in passes over the training cells or in steps. By default it
-            is the recipe's, or what an interrupted run had left.
+            is the recipe's, or what an interrupted run had left. The default recipe takes one pass,
+            but from 40 to 150 steps.
         accelerator, devices
             Where to train, as in Lightning. Several devices share the budget, unless it is
             `max_steps`.
@@ -1031,7 +1032,7 @@ class CplMixVI(BaseModelClass):
         --------
         >>> model.save("pbmc_model", overwrite=True)
         """
-        adata = self._read(None).dataset.adata if save_anndata else None
+        adata = self._data(None).adata if save_anndata else None
         _saving.save(
             self._fitted,
             Path(dir_path),

@@ -11,11 +11,11 @@ def test_a_cell_gains_nothing_from_its_own_part_in_a_profile():
         torch.arange(400) % 10,
     )
     scores = CountScores(500)
-    bias = scores.fit(counts, clusters)
+    without_itself = scores.fit(counts, clusters)
 
     def share_recognised(features):
         centres = torch.stack([scores(counts)[clusters == k].mean(0) for k in range(10)])
         return (torch.cdist(features, centres).argmin(1) == clusters).float().mean()
 
     assert share_recognised(scores(counts)) > 0.5
-    assert share_recognised(scores(counts) - bias) < 0.2
+    assert share_recognised(without_itself) < 0.2

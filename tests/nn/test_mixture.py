@@ -11,10 +11,12 @@ import torch
 from sklearn.decomposition import PCA
 from torch.distributions import Categorical, Normal, kl_divergence
 
+from benchmarks.training import follow
 from scvi_cplmix._config import RECIPES
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._nn import arms as bound
+from scvi_cplmix._nn.arms import Arms
 from scvi_cplmix._nn.augmenter import IdentityAugmenter
 from scvi_cplmix._nn.coupling import perturbed_aitchison
 from scvi_cplmix._nn.dense_arms import DenseArms, squared_error
@@ -94,7 +96,7 @@ def test_training_from_a_random_start_reaches_probabilistic_pca():
     recipe = replace(RECIPES["default"], guided=False, augmenter="identity")
     mixture = Mixture(LinearArms(1, 1, 1, 6, 6), IdentityAugmenter(6), recipe)
     progress = Progress(steps_planned=400)
-    Schedule(mixture, Cells.plain(x), progress, 256).run(0.02)
+    list(follow(Schedule(mixture, Cells.plain(x), progress, 256), 0.02))
     exact = -PCA(1).fit(x.numpy()).score(x.numpy())
     assert float(mixture.evidence_loss(Cells.plain(x))) == pytest.approx(exact, abs=0.1)
 
@@ -115,7 +117,8 @@ def test_coupling_trains_arms_that_start_apart_towards_one_labelling():
         recipe = replace(RECIPES["default"], augmenter="identity", coupling_weight=weight)
         mixture = Mixture(LinearArms(2, 2, 1, 5, 5), IdentityAugmenter(5), recipe)
         mixture.initialise(Cells.plain(x), borders[0], borders)
-        Schedule(mixture, Cells.plain(x), Progress(steps_planned=150), 128, borders).run(3e-3)
+        schedule = Schedule(mixture, Cells.plain(x), Progress(steps_planned=150), 128, borders)
+        list(follow(schedule, 3e-3))
         agreement[weight] = torch.eq(*mixture.arms.read(x, x).log_types.argmax(-1)).float().mean()
     assert agreement[100] > 0.9 > 0.75 > agreement[0]
 
@@ -123,3 +126,13 @@ def test_coupling_trains_arms_that_start_apart_towards_one_labelling():
 def test_the_network_loads_neither_scvi_nor_anndata():
     code = "import sys, scvi_cplmix._nn.mixture; print({'scvi', 'anndata'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_first_arm_alone_gives_what_all_arms_do():
+    arms, cells = LinearArms(3, 4, 2, 6, 6), Cells.plain(torch.randn(30, 6))
+    for weight in arms.parameters():
+        torch.nn.init.normal_(weight)
+    types, states = torch.arange(30) % 4, torch.randn(30, 2)
+    quick, general = arms.first_state(cells, types), Arms.first_state(arms, cells, types)
+    torch.testing.assert_close((quick.loc, quick.scale), (general.loc, general.scale))
+    torch.testing.assert_close(arms.first_mean(types, states), Arms.first_mean(arms, types, states))

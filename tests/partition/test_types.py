@@ -9,7 +9,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import adjusted_rand_score
 from sklearn.neighbors import NearestNeighbors
 
-from scvi_cplmix._partition import consensus, evidence, gaps, partition
+from scvi_cplmix._partition import consensus, evidence, exact, gaps, partition
 from scvi_cplmix._partition.discriminant import linear_discriminant
 from scvi_cplmix._partition.evidence import Evidence
 from scvi_cplmix._partition.labels import best_overlaps, drop_small
@@ -63,7 +63,7 @@ def test_the_effect_size_is_the_hellinger_distance_at_any_depth():
     exact = np.square(np.sqrt(profiles[0]) - np.sqrt(profiles[1])).sum()
     for depth in (30, 3000):
         shares = sparse.csr_array(rng.multinomial(depth, profiles[labels]) / depth)
-        found = evidence.hellinger(shares, shares.power(2), labels)
+        found = evidence.hellinger(shares, labels)
         np.testing.assert_allclose([found[0, 1], found[1, 2]], [exact, 0], atol=0.005)
 
 
@@ -131,11 +131,14 @@ def test_tiny_groups_join_the_nearest():
     np.testing.assert_array_equal(drop_small(np.where(np.arange(50) >= 48, 2, truth), x), truth)
 
 
-def test_a_near_tie_joins_a_crumb_rather_than_two_large_types():
-    labels = np.repeat(np.arange(4), [500, 500, 500, 10])
+@pytest.mark.parametrize(
+    ("score", "expected"), [(-1.1, [0, 1, 2, 2]), (-2.0, [0, 0, 1, 2])], ids=["near tie", "clear"]
+)
+def test_a_small_group_yields_to_two_large_types_only_in_a_near_tie(score, expected):
+    labels = np.repeat(np.arange(4), [500, 500, 500, 60])
     points = np.eye(3, dtype=np.float32)[labels.clip(max=2)]
     scores = np.full((4, 4), -3.0)
-    scores[:2, :2], scores[2:, 2:] = -1, -1.1
+    scores[:2, :2], scores[2:, 2:] = -1, score
     np.fill_diagonal(scores, np.inf)
-    types = partition._exactly(consensus.Tree(labels, scores), points, 3, False)
-    assert adjusted_rand_score(labels.clip(max=2), types) == 1
+    types = exact.cut(consensus.Tree(labels, scores), points, 3, False)
+    assert adjusted_rand_score(np.array(expected)[labels], types) == 1

@@ -1,5 +1,6 @@
-"""What can be checked of the GPU path without one. Tensors on "meta" hold no values to read."""
+"""The GPU path. Without a GPU, tensors on "meta" stand in, which hold no values to read."""
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.accelerators import MPSAccelerator
@@ -8,6 +9,7 @@ from torch import distributed
 from scvi_cplmix import _messages, _scvi
 from scvi_cplmix._nn import layers
 from scvi_cplmix._partition.neighbours import nearest_neighbours
+from scvi_cplmix._train.plan import Plan
 from scvi_cplmix._train.schedule import Schedule
 from tests.helpers import small, train, trained, untrained
 
@@ -55,3 +57,30 @@ def test_long_reads_show_progress(monkeypatch, model, capsys):
     monkeypatch.setattr(_messages, "SECONDS_WITHOUT_PROGRESS", 0)
     model.get_state()
     assert "Reading cells" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_and_the_cpu_read_cells_alike():
+    adata = small(n_batches=2)
+    model = trained(adata, {"batch_key": "batch"})
+    model.split_type("0", 2)
+    assert model.device.type == "cuda"
+    results = []
+    for device in ("cuda", "cpu"):
+        model.module.to(device)
+        query = adata[:, 20:].copy()
+        with pytest.warns(UserWarning, match="missing genes"):
+            probabilities = model.get_cell_type_assignments(query, soft=True)
+        results.append([probabilities, model.get_state(), model.get_normalized_expression()])
+    for on_gpu, on_cpu in zip(*results, strict=True):
+        np.testing.assert_allclose(on_gpu, on_cpu, atol=2e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_replayed_steps_learn_as_much_as_plain_ones(monkeypatch, adata):
+    losses = []
+    for can_replay in (True, False):
+        monkeypatch.setattr(Plan, "_can_replay", lambda _, answer=can_replay: answer)
+        losses.append(trained(adata, max_steps=150).history["augmenter_loss_train"].iloc[:, 0])
+    np.testing.assert_allclose(*losses, rtol=0.05)
+    assert losses[0].iloc[-1] < 0.95 * losses[0].iloc[0]

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from scvi_cplmix import CplMixVI, InputError
+from scvi_cplmix import RECIPES, CplMixVI, InputError
 from scvi_cplmix._features import reader
 from tests.helpers import ari_after_learning, small, train, trained, untrained
 
@@ -197,5 +198,14 @@ def test_two_processes_end_with_equal_weights(tmp_path, strategy):
         assert first["draw"] != second["draw"]
     adata = small()
     model = CplMixVI.load(tmp_path / "default", adata)
-    assert steps(model) == [50, 75]  # half of one process's steps
+    assert steps(model) == [20]  # half of one process's steps
     assert ari_after_learning(model, adata.obs["cell_type"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "n_steps", "expected"),
+    [(128, None, 40), (5, None, 60), (2, None, 150), (128, 7, 7)],
+)
+def test_the_budget_is_one_pass_within_bounds(adata, batch_size, n_steps, expected):
+    model = untrained(adata, recipe=replace(RECIPES["default"], n_steps=n_steps))
+    assert steps(train(model, None, batch_size=batch_size))[-1] == expected

@@ -1,5 +1,6 @@
 """Trains in two CPU processes, which each write down their final weights."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import torch
 from lightning.pytorch import Callback
 
 from scvi_cplmix import CplMixVI, datasets
+from scvi_cplmix._train import start
 
 
 class Record(Callback):
@@ -21,6 +23,8 @@ class Record(Callback):
 if __name__ == "__main__":
     strategy, folder = sys.argv[1], Path(sys.argv[2])
     adata = datasets.simulate(300, 200, 3, type_strength=1.5)
+    if os.environ.get("LOCAL_RANK") == "1":
+        start.fit_features = None  # the first process works out the start for all
     CplMixVI.setup_anndata(adata)
     for recipe, n_types in [("default", None), ("paper", 3)][: 1 + (strategy == "ddp")]:
         model = CplMixVI(adata, n_types, recipe=recipe)

@@ -35,7 +35,8 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
     adata = reader.dataset.source
     if adata.isbacked and adata.is_view:
         raise InputError("A view of a file cannot take results. Call `.to_memory()` on it.")
-    infer = partial(_annotation, fitted, reader, unknown.find(fitted, reader))
+    candidates = unknown.find(fitted, reader, unknown.sample(reader))
+    infer = partial(_annotation, fitted, reader, candidates)
     _, (leaves, runner_up, candidate, scores, embedding, posterior) = per_cell_with_counts(
         fitted, reader, None, infer, partial(_without_rna, fitted)
     )
@@ -76,11 +77,13 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
 def _annotation(
     fitted: Fitted, reader: CellReader, candidates: unknown.Candidates, cells: Cells, counts: Tensor
 ) -> list[Tensor]:
-    leaves, of_leaves = fitted.leaves_and_probabilities(cells)
     level = fitted.types.default
+    leaves, of_leaves = fitted.leaves_and_probabilities(cells, level)
     of_types, own = probabilities(of_leaves, leaves, level), level.of_leaf[leaves, None]
     probability, runner_up = _best_two(of_types, own)
-    error = (decoding.decoded(fitted, cells, leaves) - cells.state_features).square().sum(1)
+    posterior = fitted.mixture.states(cells, categories := fitted.types.categories[leaves])
+    decoded = fitted.mixture.decode(categories, posterior[..., 0])
+    error = (decoded - cells.state_features).square().sum(1)
     expression = reader.expression(cells, counts)
     candidate = candidates.of(cells, expression).where(own[:, 0] != NO_TYPE, NO_TYPE)
     scores = [
@@ -94,7 +97,7 @@ def _annotation(
         candidate,
         torch.stack(scores, 1).where(own != NO_TYPE, torch.nan),
         decoding.embedding(fitted, cells, leaves),
-        fitted.mixture.states(cells, fitted.types.categories[leaves]),
+        posterior,
     ]
 
 

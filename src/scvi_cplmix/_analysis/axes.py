@@ -10,6 +10,7 @@ from scvi_cplmix._analysis.sums import VARIANCE_FLOOR, log_normalised
 from scvi_cplmix._config import whole_number
 from scvi_cplmix._data.covariates import Keys, as_list
 from scvi_cplmix._data.genes import Genes
+from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.catalogue import NO_TYPE
 from scvi_cplmix._fitted.fitted import Fitted
@@ -35,16 +36,14 @@ def judged(
     fitted: Fitted, reader: CellReader, types: np.ndarray, positions: np.ndarray
 ) -> pd.DataFrame:
     """The same, given each cell's type and its `positions`."""
-    rows, tables = _sample(reader, types), {}
-    counts = reader.sparse_counts(rows)[1] if len(rows) else None
-    cells = reader.collect(rows)[1]
+    (rows, counts, cells, _), tables = reader.sample(_sample(reader, types)), {}
     for k, name in enumerate(fitted.types.names):
         axes, inside = states.axes_of(fitted, k), np.flatnonzero(types[rows] == k)
         own, signal = positions[rows[inside]], np.zeros(len(axes.used))
-        if counts is not None and len(inside) > 2:
+        if len(inside) > 2:
             part = cells.take(torch.from_numpy(inside))
             kept = fitted.network.rna.corrected_expression(
-                torch.from_numpy(counts[inside].toarray()),
+                dense(counts[inside]),
                 fitted.network.rna.offsets(part),
                 reader.missing,
             )
@@ -155,7 +154,7 @@ def expression(
         parts = [
             projection.expression(counts, reader.missing) for _, counts in reader.count_chunks(rows)
         ]
-        return pd.DataFrame(torch.cat(parts).numpy(), index, fitted.schema.genes)
+        return pd.DataFrame(torch.cat(parts).cpu().numpy(), index, fitted.schema.genes)
     wanted = reader.dataset.genes.look_up(names := as_list(genes))
     if (wanted < 0).any():
         raise InputError(

@@ -1,7 +1,5 @@
 """The augmenter's copies of cells, and the arms' votes on them."""
 
-from functools import partial
-
 import pandas as pd
 import torch
 from anndata import AnnData
@@ -14,6 +12,8 @@ from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.catalogue import NO_TYPE, Level
 from scvi_cplmix._fitted.fitted import Fitted, with_evidence
 from scvi_cplmix._seeding import seeded
+
+CELLS_PER_VOTE = 512
 
 
 def expression(
@@ -63,25 +63,22 @@ def votes(fitted: Fitted, cells: Cells, level: Level, *, pooled: bool = False) -
     All cells share the same noise, so a cell's result never depends on its company. For votes
     that are `pooled` over cells, each has its own, so that luck averages out.
     """
-    mixture = fitted.mixture
+    mixture, routing = fitted.mixture, fitted.types.routing.towards(level.of_leaf)
+    n_draws, n_copies = mixture.fixed_noise.shape[:2]
 
-    def read(part: Cells, noise: Tensor) -> Tensor:
+    def vote(part: Cells) -> Tensor:
+        noise = mixture.fixed_noise.flatten(0, 1)
         noise = torch.randn_like(noise.expand(-1, part.n_cells, -1)) if pooled else noise
-        return torch.cat(mixture.votes(part, noise), -1).transpose(0, 1)
-
-    def vote(noise: Tensor) -> Tensor:
-        both = mixture.in_chunks(partial(read, noise=noise), cells).flatten(0, 1)
-        copies, of_categories = both.tensor_split([cells.type_features.shape[1]], 1)
-        of_categories = with_evidence(
-            of_categories, cells.evidence.repeat_interleave(len(noise), 0)
+        copies, of_categories = (x.cpu() for x in mixture.votes(part, noise))
+        of_categories = with_evidence(of_categories, part.evidence.cpu())
+        as_cells = Cells.plain(copies.flatten(0, 1))._replace(
+            local=part.local.cpu().repeat(len(noise), 1)
         )
-        as_cells = Cells.plain(copies)._replace(local=cells.local.repeat_interleave(len(noise), 0))
-        return level.of_leaf[fitted.types.routing.leaves(of_categories, as_cells)].view(
-            cells.n_cells, -1
-        )
+        leaves = routing.leaves(of_categories.flatten(0, 1), as_cells)
+        return level.of_leaf[leaves].view(n_draws, n_copies, part.n_cells).permute(2, 0, 1)
 
     with seeded(0, fitted.device):
-        return torch.stack([vote(noise) for noise in mixture.fixed_noise], 1)
+        return mixture.in_chunks(vote, cells, at_once=CELLS_PER_VOTE)
 
 
 def agreement(votes: Tensor) -> Tensor:

@@ -95,6 +95,7 @@ def dispersions(fitted: Fitted, reader: CellReader) -> np.ndarray:
     """Each gene's variance beyond Poisson's, over its squared mean, by the method of moments."""
     excess, squares = torch.zeros(2, len(fitted.schema.genes))
     for _, cells, counts in reader.chunks(reader.dataset.sample_rows(CELLS_FOR_DISPERSION)):
+        counts = counts.cpu()
         means = shares(fitted, cells) * counts.sum(1, keepdim=True)
         excess += (((counts - means).square() - counts) / (1 + means)).sum(0)
         squares += (means.square() / (1 + means)).sum(0)

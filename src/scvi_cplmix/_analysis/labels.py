@@ -21,8 +21,8 @@ def assignments(
 
     def infer(cells: Cells) -> list[Tensor]:
         if not soft:
-            return [level.of_leaf[fitted.leaves(cells)]]
-        leaves, of_leaves = fitted.leaves_and_probabilities(cells)
+            return [fitted.groups(cells, level)]
+        leaves, of_leaves = fitted.leaves_and_probabilities(cells, level)
         return [probabilities(of_leaves, leaves, level)]
 
     def without_rna(of_leaves: Tensor) -> list[Tensor]:
@@ -48,7 +48,7 @@ def probabilities(of_leaves: Tensor, leaves: Tensor, level: Level) -> Tensor:
 
 def types_of(fitted: Fitted, reader: CellReader, level: Level) -> np.ndarray:
     """The place of each cell's type among the level's names. Cells without RNA have none."""
-    return per_cell(fitted, reader, None, lambda cells: [level.of_leaf[fitted.leaves(cells)]])[1][0]
+    return per_cell(fitted, reader, None, lambda cells: [fitted.groups(cells, level)])[1][0]
 
 
 def leaves_of(fitted: Fitted, reader: CellReader) -> np.ndarray:

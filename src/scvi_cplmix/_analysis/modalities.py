@@ -136,11 +136,8 @@ def _positions(fitted: Fitted, reader: CellReader, key: str) -> tuple[np.ndarray
     for k in range(len(catalogue.names)):
         found = pooled_axes(*(part[catalogue.default.of_leaf == k] for part in parts))
         change = companion.features.to_measured(found.steps) - companion.features.mean
-        signs = change.gather(1, change.abs().argmax(1, keepdim=True)).sign()
-        inside = torch.from_numpy(types[measured.present] == k)
-        positions[(types == k) & measured.present] = found._replace(
-            steps=found.steps * signs
-        ).positions(decoded[inside])
+        inside = decoded[torch.from_numpy(types[measured.present] == k)]
+        positions[(types == k) & measured.present] = found.oriented(change).positions(inside)
     return types, positions
 
 

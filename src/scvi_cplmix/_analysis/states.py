@@ -85,9 +85,7 @@ def axes_of(fitted: Fitted, group: int) -> StateAxes:
         fitted.types.summaries.state_axes(fitted.types.default.of_leaf == group),
         fitted.projection.to_expression,
     )
-    change = decode(axes.centre + axes.steps) - decode(axes.centre - axes.steps)
-    largest = change.gather(1, change.abs().argmax(1, keepdim=True))
-    return axes._replace(steps=axes.steps.where(largest >= 0, -axes.steps))
+    return axes.oriented(decode(axes.centre + axes.steps) - decode(axes.centre - axes.steps))
 
 
 def _blocks(fitted: Fitted, groups: np.ndarray) -> Iterator[tuple[StateAxes, np.ndarray]]:

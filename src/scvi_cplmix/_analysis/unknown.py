@@ -13,7 +13,8 @@ from torch import Tensor
 
 from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE
 from scvi_cplmix._features.cells import Cells, group_means
-from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._features.dense import dense
+from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.catalogue import NO_TYPE, Catalogue
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._partition.branches import balanced, local_axes
@@ -62,13 +63,15 @@ def _features(cells: Cells, local: Tensor) -> Tensor:
     return torch.cat([direction(cells.type_features), local], 1)
 
 
+def sample(reader: CellReader) -> Sample:
+    """The cells among which new types are sought."""
+    return reader.sample(reader.dataset.sample_rows(MAX_CELLS))
+
+
 @seeded(0)
-def find(fitted: Fitted, reader: CellReader) -> Candidates:
-    """Cluster a sample of the reader's cells, and judge each cluster."""
-    rna, (rows, counts) = (
-        fitted.network.rna,
-        reader.sparse_counts(reader.dataset.sample_rows(MAX_CELLS)),
-    )
+def find(fitted: Fitted, reader: CellReader, sample: Sample) -> Candidates:
+    """Cluster a :func:`sample` of the reader's cells, and judge each cluster."""
+    rna, (rows, counts, cells, _) = fitted.network.rna, sample
     if len(rows) < MIN_TYPE_SIZE:
         return Candidates(
             torch.zeros(counts.shape[1], 0),
@@ -76,11 +79,12 @@ def find(fitted: Fitted, reader: CellReader) -> Candidates:
             torch.zeros(1),
             torch.tensor([NO_TYPE]),
         )
-    cells = reader.collect(rows)[1]
-    expression = reader.expression(cells, torch.from_numpy(counts.toarray()))
+    expression = reader.expression(cells, dense(counts, reader.device))
     axes = local_axes(counts, expression)
     features = balanced(cells.type_features, local := expression @ axes)
-    clusters = torch.from_numpy(drop_small(communities(features, RESOLUTION), features.numpy()))
+    clusters = torch.from_numpy(
+        drop_small(communities(features.to(reader.device), RESOLUTION), features.numpy())
+    )
     n_clusters = int(clusters.max()) + 1
     weight, bias = linear_discriminant(_features(cells, local), clusters, n_clusters, 0.3)
     populations = _grouped(expression, clusters)

@@ -12,6 +12,8 @@ from scvi_cplmix._messages import InputError, examples
 
 N_CHOSEN = 2000
 OVERDISPERSION = 0.01
+CELLS_PER_BLOCK = 128
+"""Few enough for their values to stay in the cache."""
 
 
 def user_mask(adata: AnnData, mask_var: object, genes: Genes) -> np.ndarray | None:
@@ -52,14 +54,23 @@ def most_variable(counts: sparse.csr_array, n_genes: int = N_CHOSEN) -> np.ndarr
     Chance moves the residuals of a rare gene more, so shallow data get their abundant genes.
     Zeros are given their Poisson residual, so that only stored values need be visited.
     """
-    n_cells, totals = counts.shape[0], np.bincount(counts.indices, counts.data, counts.shape[1])
+    n_cells, totals = counts.shape[0], counts.sum(0).astype(float)
     if (totals > 0).sum() <= n_genes:
         return totals > 0
-    expected = (totals / totals.sum()).astype(np.float32)[counts.indices]
-    expected *= counts.sum(1).repeat(np.diff(counts.indptr))
-    squares = (counts.data - expected) ** 2 / (expected * (1 + OVERDISPERSION * expected))
-    beyond_zero = np.minimum(squares, n_cells) - expected
-    variance = (totals + np.bincount(counts.indices, beyond_zero, len(totals))) / n_cells
+    shares, depths, summed = (
+        (totals / totals.sum()).astype(np.float32),
+        counts.sum(1),
+        totals.copy(),
+    )
+    for first in range(0, n_cells, CELLS_PER_BLOCK):
+        starts = counts.indptr[first : first + CELLS_PER_BLOCK + 1]
+        genes = counts.indices[stored := slice(starts[0], starts[-1])].astype(np.intp)
+        expected = shares[genes] * depths[first : first + CELLS_PER_BLOCK].repeat(np.diff(starts))
+        squares = (counts.data[stored] - expected) ** 2 / (
+            expected * (1 + OVERDISPERSION * expected)
+        )
+        summed += np.bincount(genes, np.minimum(squares, n_cells) - expected, len(totals))
+    variance = summed / n_cells
     score = np.where(totals > 0, (variance - 1) / np.sqrt(2 + n_cells / totals.clip(1e-9)), -np.inf)
     return np.isin(np.arange(len(totals)), score.argsort(kind="stable")[-n_genes:])
 

@@ -11,7 +11,7 @@ from anndata.utils import make_index_unique
 from scvi_cplmix._messages import InputError, examples, warn
 
 MIN_SHARED = 0.5
-ENSEMBL = r"^(ENS[A-Z]*\d{6,})(?:\.\d+)?$"
+ENSEMBL = re.compile(r"(ENS[A-Z]*\d{6,})(?:\.\d+)?$")
 NO_NAME = ["", "nan", "NaN", "NA", "None", "<NA>"]
 ID_COLUMNS = r"(gene|feature|ensembl|ensembl_gene)_?ids?|ensembl|ensg|accession|id"
 SYMBOL_COLUMNS = r"(feature|gene|hgnc|mgi|gene_short)_?(name|symbol)s?|symbols?|gene"
@@ -40,9 +40,11 @@ class Genes(NamedTuple):
     def named(cls, names: Any, ids: Any = None, symbols: Any = None) -> "Genes":
         """Complete what is known. A gene with no name takes its symbol, its id or its place."""
         names = _text(names)
-        ids, symbols = (_text([""] * len(names) if x is None else x) for x in (ids, symbols))
-        places = [f"unnamed {k} of {len(names)}" for k in range(len(names))]
-        names = _first_known(names, symbols, ids, pd.Index(places))
+        blank = pd.Index(np.full(len(names), "", object), dtype=object)
+        ids, symbols = (blank if x is None else _text(x) for x in (ids, symbols))
+        if (names == "").any():
+            places = [f"unnamed {k} of {len(names)}" for k in range(len(names))]
+            names = _first_known(names, symbols, ids, pd.Index(places))
         ids = _first_known(_ensembl(ids), _ensembl(names), ids)
         return cls(names, ids, _first_known(symbols, names))
 
@@ -178,7 +180,9 @@ def _text(values: Any) -> pd.Index:
 
 
 def _ensembl(names: pd.Index) -> pd.Index:
-    return names.str.extract(ENSEMBL, expand=False).fillna("")
+    return pd.Index(
+        [found[1] if found else "" for found in map(ENSEMBL.match, names.tolist())], dtype=object
+    )
 
 
 def _first_known(names: pd.Index, *others: pd.Index) -> pd.Index:

@@ -51,10 +51,9 @@ def for_training(
         one_of(f"modality_keys[{key!r}]", kind, KINDS)
         if (measured := read(adata, location, key, kind)) is None:
             raise InputError(
-                f"adata.obsm has no {key!r}; it has {examples(adata.obsm, 8) or 'no keys'}. To "
-                "use the "
-                "features that adata.var marks as antibodies or peaks, the key is 'protein' or "
-                "'peaks'."
+                f"adata.obsm has no {key!r}; it has {examples(adata.obsm, 8) or 'no keys'}. "
+                "To use the features that adata.var marks as antibodies or peaks, the key is "
+                "'protein' or 'peaks'."
             )
         if measured.present.sum() < MIN_CELLS:
             raise InputError(

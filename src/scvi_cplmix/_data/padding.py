@@ -35,9 +35,8 @@ def unmeasured(dataset: Dataset, shares: np.ndarray) -> np.ndarray:
     padded = is_zero & (expit(logit(padded_share) - np.log(if_measured)) > 0.5)
     found = (
         f"{padded.sum():,} of the model's {len(padded):,} genes are zero in all cells, although "
-        "the "
-        "training cells express them. They were probably not measured, and filled in by an outer "
-        "join."
+        "the training cells express them. They were probably not measured, and filled in by an "
+        "outer join."
     )
     if (absent | padded).mean() > 1 - MIN_SHARED:
         raise InputError(

@@ -38,9 +38,8 @@ def _aligned(index: pd.Index, names: pd.Index, what: str) -> np.ndarray:
     if (places < 0).any():
         raise InputError(
             "The mask is a Series, so it is matched by its index, which lacks "
-            f"{(places < 0).sum():,} "
-            f"{what} such as {examples(wanted[places < 0][:3])}. To match by position, use "
-            "`.to_numpy()`."
+            f"{(places < 0).sum():,} {what} such as {examples(wanted[places < 0][:3])}. "
+            "To match by position, use `.to_numpy()`."
         )
     return places
 

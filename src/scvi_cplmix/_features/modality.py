@@ -8,10 +8,11 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from scvi_cplmix._data.covariates import Covariates
+from scvi_cplmix._data.matrix import CELLS_PER_CHUNK
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.correction import Correction
 from scvi_cplmix._features.count_scores import CountScores
-from scvi_cplmix._features.projection import Projection
+from scvi_cplmix._features.projection import Projection, log_normalise
 
 WHITENING = 0.4
 """Types are read from components over this power of their spread, so that weak ones count."""
@@ -35,19 +36,25 @@ class Modality(nn.Module):
         self.register_buffer("scale", torch.ones(projection.n_features))
         self.register_buffer("local_axes", torch.zeros(len(projection.mean), 0))
 
-    def fit(self, counts: Tensor, design: sparse.csr_array) -> np.ndarray:
-        """Learn the projection and its correction. Returns the levels that were left apart."""
-        self.projection.fit(counts)
-        return self.correction.fit(self.uncorrected(counts), design)
+    def fit(self, counts: Tensor, design: sparse.csr_array) -> tuple[Tensor, np.ndarray]:
+        """Learn the projection and its correction.
 
-    def fit_scores(self, counts: Tensor, design: sparse.csr_array, clusters: Tensor) -> Cells:
+        Returns the projected cells, and a mask of the levels that were left apart.
+        """
+        self.projection.fit(counts)
+        projected = self.uncorrected(counts)
+        return projected, self.correction.fit(projected, design)
+
+    def fit_scores(
+        self, counts: Tensor, projected: Tensor, design: sparse.csr_array, clusters: Tensor
+    ) -> Cells:
         """Add count scores. Returns the cells as they would be, had they not helped to fit them."""
-        projected, bias = self.uncorrected(counts), self.scores.fit(counts, clusters)
-        features = torch.cat([projected, self.scores(counts) - bias], 1)
+        scores = self.scores.fit(counts, clusters)
+        features = torch.cat([projected, scores], 1)
         weight = projected.std(0).clamp_min(1e-3) ** -WHITENING
         weight /= (projected * weight).square().mean().sqrt().clamp_min(1e-6)
         # Components and scores weigh the same in all.
-        of_scores = torch.full(bias.shape[1:], (len(weight) / bias.shape[1]) ** 0.5)
+        of_scores = torch.full(scores.shape[1:], (len(weight) / scores.shape[1]) ** 0.5)
         self.scale = torch.cat([weight, of_scores]) * (features.shape[1] / len(weight) / 2) ** 0.5
         earlier, self.correction = self.correction, Correction(self.covariates, features.shape[1])
         self.correction.extend(earlier, features, design)
@@ -55,8 +62,12 @@ class Modality(nn.Module):
 
     def uncorrected(self, counts: Tensor, missing: Tensor | None = None) -> Tensor:
         """The features of cells, with the effects of covariates still in them."""
-        projected = self.projection(self.projection.expression(counts, missing))
-        return torch.cat([projected, self.scores(counts, missing)], 1)
+        projection = self.projection
+        parts = [
+            [projection(projection.expression(some, missing)), self.scores(some, missing)]
+            for some in counts.split(CELLS_PER_CHUNK)
+        ]
+        return torch.cat([torch.cat(part, 1) for part in parts])
 
     def cells(
         self,
@@ -71,17 +82,18 @@ class Modality(nn.Module):
         corrected, with_kept = self.correction(features - shift, design)
         effects, local = (
             (features - corrected)[:, : width if self.covariates.keys else 1],
-            counts[:, :0],
+            features[:, :0],
         )
         if self.local_axes.shape[1]:
-            local = self.corrected_expression(counts, effects, missing) @ self.local_axes
+            expression = self.corrected_expression(counts, effects, missing)
+            local = (expression @ self.local_axes.to(counts)).cpu()
         return Cells(
             corrected * self.scale,
             with_kept[:, :width],
-            counts.sum(1).log(),
+            counts.sum(1).log().cpu(),
             effects,
             local,
-            counts.new_zeros(len(counts), 1),
+            torch.zeros(len(counts), 1),
         )
 
     def projected(self, type_features: Tensor) -> Tensor:
@@ -98,7 +110,7 @@ class Modality(nn.Module):
         """Log-normalised expression, less the `effects` of covariates."""
         expression = self.projection.expression(counts, missing)
         return (
-            expression.sub_(self.projection.in_genes(effects))
+            expression.sub_(self.projection.in_genes(effects.to(counts)))
             if len(self.correction.kept)
             else expression
         )
@@ -111,15 +123,16 @@ class Modality(nn.Module):
         left_out: list[Tensor],
     ) -> Iterator[Tensor]:
         """The type features, had each set of genes not been measured."""
-        depth, damped = counts.sum(1, keepdim=True), counts.log1p().sum(1, keepdim=True)
+        depth = counts.sum(1)
+        damped = torch.cat([x.log1p().sum(1, keepdim=True) for x in counts.split(CELLS_PER_CHUNK)])
         effects = 0 if uncorrected is None else uncorrected - type_features
         for genes in left_out:
-            some = counts[:, genes]
-            expression = (some * (self.projection.target / depth)).log1p_()
+            some = counts.gather(1, genes.to(counts.device).expand(len(counts), -1))
+            expression = log_normalise(some, depth, self.projection.target)
             share = torch.cat(
                 [
                     self.projection.share_of(expression, genes),
-                    self.scores.share_of(some.log1p() / damped, genes),
+                    self.scores.share_of(some.log1p_().div_(damped), genes),
                 ],
                 1,
             )

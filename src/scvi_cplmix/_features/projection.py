@@ -12,6 +12,7 @@ N_POWER_STEPS = 4
 RATE_FLOOR = 0.25
 LARGEST_EXPRESSION = 30
 SCALE_FLOOR = 0.05
+ROWS_PER_SUM = 256
 
 
 def log_normalise(counts: Tensor, depth: Tensor, target: Tensor | float) -> Tensor:
@@ -26,13 +27,19 @@ def main_axes(centred: Tensor, n_axes: int) -> tuple[Tensor, Tensor, Tensor]:
     markers of rare types gain weight, and genes that are only noise do not take over.
     `centred` is used up.
     """
-    weight = (centred.square().mean(0).sqrt() + SCALE_FLOOR).rsqrt()
+    weight = (_root_mean_square(centred) + SCALE_FLOOR).rsqrt()
     # At unit length, a few noisy cells cannot claim components of their own.
     length = centred.mul_(weight).norm(dim=1, keepdim=True).clamp_min(1e-6)
     centred /= length
     rank = min(n_axes + OVERSAMPLING, *centred.shape)
     axes = torch.svd_lowrank(centred, q=rank, niter=N_POWER_STEPS)[2][:, :n_axes]
     return axes, weight, (centred @ axes * length).square().mean().sqrt().clamp_min(1e-6)
+
+
+def _root_mean_square(values: Tensor) -> Tensor:
+    """Of each column. Fresh memory is slow, so the squares are taken a few rows at a time."""
+    squares = torch.stack([rows.square().sum(0) for rows in values.split(ROWS_PER_SUM)])
+    return (squares.sum(0) / len(values)).sqrt()
 
 
 class Projection(nn.Module):
@@ -60,7 +67,8 @@ class Projection(nn.Module):
     def _fit_genes(self, counts: Tensor) -> Tensor:
         depth = counts.sum(1)
         expression = log_normalise(counts, depth, self.target)
-        self.count_share, self.mean = (1 / depth) @ counts / len(depth), expression.mean(0)
+        self.count_share = ((1 / depth) @ counts / len(depth)).cpu()
+        self.mean = expression.mean(0).cpu()
         return expression
 
     def expression(self, counts: Tensor, missing: Tensor | None = None) -> Tensor:
@@ -68,11 +76,12 @@ class Projection(nn.Module):
         if missing is None:
             return log_normalise(counts, counts.sum(1), self.target)
         depth = counts.sum(1) / (1 - self.count_share[missing].sum()).clamp_min(1e-6)
-        return log_normalise(counts, depth, self.target).where(~missing, self.mean)
+        expression = log_normalise(counts, depth, self.target)
+        return expression.where(~missing.to(counts.device), self.mean.to(counts))
 
     def forward(self, expression: Tensor) -> Tensor:
         """The features of log-normalised cells."""
-        return expression
+        return expression.cpu()
 
     def to_expression(self, features: Tensor) -> Tensor:
         """The log-normalised expression that `features` stand for."""
@@ -86,7 +95,7 @@ class Projection(nn.Module):
     def share_of(self, expression: Tensor, genes: Tensor) -> Tensor:
         """What some genes, whose `expression` is given, add to the features."""
         return torch.zeros(len(expression), self.n_features).index_copy(
-            1, genes, expression - self.mean[genes]
+            1, genes, expression.cpu() - self.mean[genes]
         )
 
     def in_genes(self, change: Tensor) -> Tensor:
@@ -115,23 +124,25 @@ class PrincipalComponents(Projection):
 
     def fit(self, counts: Tensor) -> None:
         """Learn the components from a sample of cells."""
-        self.target = counts.sum(1).median()
+        self.target = counts.sum(1).median().cpu()
         expression = self._fit_genes(counts)
-        axes, weight, size = main_axes(expression.sub_(self.mean), self.n_features)
+        centred = expression.sub_(self.mean.to(counts))
+        axes, weight, size = (part.cpu() for part in main_axes(centred, self.n_features))
         self.components[:, : axes.shape[1]] = axes * weight[:, None] / size
         self.readout[: axes.shape[1]] = axes.T / weight * size
 
     def share_of(self, expression: Tensor, genes: Tensor) -> Tensor:
         """What some genes, whose `expression` is given, add to the features."""
-        return (expression - self.mean[genes]) @ self.components[genes]
+        components = self.components[genes]
+        return (expression @ components.to(expression)).cpu() - self.mean[genes] @ components
 
     def in_genes(self, change: Tensor) -> Tensor:
         """The change in expression that a change in features stands for."""
-        return change @ self.readout
+        return change @ self.readout.to(change)
 
     def forward(self, expression: Tensor) -> Tensor:
         """The features of log-normalised cells."""
-        return expression @ self.components - self.mean @ self.components
+        return (expression @ self.components.to(expression)).cpu() - self.mean @ self.components
 
     def to_expression(self, features: Tensor) -> Tensor:
         """The log-normalised expression that `features` stand for."""

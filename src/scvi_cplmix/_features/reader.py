@@ -2,23 +2,38 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from torch import Tensor
 
 from scvi_cplmix._config import whole_number
 from scvi_cplmix._data.dataset import Dataset
+from scvi_cplmix._data.matrix import CELLS_PER_CHUNK
 from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.modality import Modality
 from scvi_cplmix._features.smoothing import neighbourhood_features
+from scvi_cplmix._seeding import CPU
 
 MAX_SAMPLE_CELLS = 25_000
 MAX_SAMPLE_VALUES = 10**8
 
 Chunk = tuple[np.ndarray, Cells]
 """The rows of some cells, and their features."""
+
+
+class Sample(NamedTuple):
+    """Some cells, as counts and as features."""
+
+    rows: np.ndarray
+    counts: sparse.csr_array
+    cells: Cells
+    labels: pd.Categorical | None = None
+    """Those that the user gave, if any."""
 
 
 class CellReader:
@@ -32,8 +47,11 @@ class CellReader:
         smooth: bool,
         unmeasured: np.ndarray | None = None,
         batch_size: int | None = None,
+        device: torch.device = CPU,
     ):
         self.rna, self.dataset, self.layout = rna, dataset, dataset.layout
+        self.device = device
+        """Where dense counts are made, and so where they are worked on."""
         self.is_smoothed = smooth and self.layout.graph is not None
         missing = self.layout.columns < 0 if unmeasured is None else unmeasured
         self.missing = torch.from_numpy(missing) if missing.any() else None
@@ -49,7 +67,9 @@ class CellReader:
 
     def sparse_counts(self, rows: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
         """Those of the sorted `rows` that have counts, and their counts."""
-        counts = sparse.vstack([part for _, part in self.dataset.model_genes(rows)], format="csr")
+        none = sparse.csr_array((0, len(self.layout.columns)), dtype=np.float32)
+        parts = [part for _, part in self.dataset.model_genes(rows)]
+        counts = sparse.vstack([none, *parts], format="csr")
         filled = np.diff(counts.indptr) > 0
         return rows[filled], counts if filled.all() else counts[filled]
 
@@ -59,31 +79,43 @@ class CellReader:
             filled = np.diff(counts.indptr) > 0
             yield (
                 wanted[filled],
-                torch.from_numpy((counts if filled.all() else counts[filled]).toarray()),
+                dense(counts if filled.all() else counts[filled], self.device),
             )
 
     def chunks(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Cells, Tensor]]:
         """The cells in the sorted `rows` and their counts, a chunk at a time."""
-        if not self.is_smoothed:
-            yield from self._corrected(rows)
-            return
-        everywhere, cells = self._smoothed
         for filled, counts in self.count_chunks(rows):
-            yield filled, cells.take(torch.from_numpy(np.searchsorted(everywhere, filled))), counts
+            yield filled, self._features(filled, counts), counts
+
+    def sample(self, rows: np.ndarray) -> Sample:
+        """The cells in the sorted `rows` and their counts, all at once."""
+        rows, counts = self.sparse_counts(rows)
+        parts = (
+            slice(start, start + CELLS_PER_CHUNK) for start in range(0, len(rows), CELLS_PER_CHUNK)
+        )
+        chunks = ((rows[p], self._features(rows[p], dense(counts[p], self.device))) for p in parts)
+        return Sample(rows, counts, self._joined(chunks)[1])
+
+    def _features(self, rows: np.ndarray, counts: Tensor) -> Cells:
+        if not self.is_smoothed:
+            return self._corrected(rows, counts)
+        everywhere, cells = self._smoothed
+        return cells.take(torch.from_numpy(np.searchsorted(everywhere, rows)))
 
     @cached_property
     def _smoothed(self) -> Chunk:
-        filled, cells = self._joined(self._corrected(np.arange(self.dataset.n_cells)))
+        chunks = self.count_chunks(np.arange(self.dataset.n_cells))
+        filled, cells = self._joined((rows, self._corrected(rows, x)) for rows, x in chunks)
         around = neighbourhood_features(cells.type_features, self.layout.graph[filled][:, filled])  # type: ignore[index]
         return filled, cells._replace(type_features=around)
 
     def expression(self, cells: Cells, counts: Tensor) -> Tensor:
         """Log-normalised expression, less the effects of batches and covariates."""
-        return self.rna.corrected_expression(counts, cells.effects, self.missing)
+        return self.rna.corrected_expression(counts, cells.effects, self.missing).cpu()
 
     def collect(self, rows: np.ndarray) -> Chunk:
         """The cells in the sorted `rows`, all at once."""
-        return self._joined(self.chunks(rows))
+        return self._joined(chunk[:2] for chunk in self.chunks(rows))
 
     def blank(self, n_cells: int) -> tuple[Cells, Tensor]:
         """Made-up cells and their counts, which show the shapes of results."""
@@ -108,21 +140,15 @@ class CellReader:
             torch.cat(features), design.take(np.concatenate(filled)), design.unseen.max() + 1
         )
 
-    def _joined(self, chunks: Iterable[tuple[np.ndarray, Cells, Tensor]]) -> Chunk:
-        rows, cells = zip(
-            (np.zeros(0, int), self.blank(0)[0]), *(chunk[:2] for chunk in chunks), strict=True
-        )
+    def _joined(self, chunks: Iterable[Chunk]) -> Chunk:
+        rows, cells = zip((np.zeros(0, int), self.blank(0)[0]), *chunks, strict=True)
         return np.concatenate(rows), Cells(*map(torch.cat, zip(*cells, strict=True)))
 
-    def _corrected(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Cells, Tensor]]:
-        for filled, counts in self.count_chunks(rows):
-            design, features = (
-                self.layout.design.take(filled),
-                self.rna.uncorrected(counts, self.missing),
-            )
-            shifts = self.unseen_shifts[design.unseen]
-            cells = self.rna.cells(counts, features, design.known, shifts, self.missing)
-            yield filled, self._with_evidence(cells, filled), counts
+    def _corrected(self, rows: np.ndarray, counts: Tensor) -> Cells:
+        design, features = self.layout.design.take(rows), self.rna.uncorrected(counts, self.missing)
+        shifts = self.unseen_shifts[design.unseen]
+        cells = self.rna.cells(counts, features, design.known, shifts, self.missing)
+        return self._with_evidence(cells, rows)
 
     def _with_evidence(self, cells: Cells, rows: np.ndarray) -> Cells:
         return cells if self.evidence is None else cells._replace(evidence=self.evidence[rows])

@@ -13,7 +13,7 @@ from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.projection import Projection
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import Catalogue
+from scvi_cplmix._fitted.catalogue import Catalogue, Level
 from scvi_cplmix._fitted.network import Companion, Network
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._graph.prior import TypePrior
@@ -75,7 +75,7 @@ class Fitted:
     @property
     def device(self) -> torch.device:
         """Where the mixture is."""
-        return self.mixture.prior_logits.device
+        return self.mixture.device
 
     def reader(self, dataset: Dataset, batch_size: int | None = None) -> CellReader:
         """The cells of a dataset, as this model sees them."""
@@ -86,7 +86,12 @@ class Fitted:
             else unmeasured(dataset, self.catalogue.summaries.shares.numpy())
         )
         reader = CellReader(
-            self.network.rna, dataset, smooth=smooth, unmeasured=missing, batch_size=batch_size
+            self.network.rna,
+            dataset,
+            smooth=smooth,
+            unmeasured=missing,
+            batch_size=batch_size,
+            device=self.device,
         )
         reader.evidence = None if self.catalogue is None else self.evidence(dataset)
         return reader
@@ -112,15 +117,21 @@ class Fitted:
         """Cells by categories: the arms' mean q(c|x), times that of each other modality."""
         return with_evidence(self.mixture.type_probabilities(cells), cells.evidence)
 
-    def leaves_and_probabilities(self, cells: Cells) -> tuple[Tensor, Tensor]:
-        """:meth:`leaves`, and a table of cells by leaves, from one pass through the arms."""
+    def leaves_and_probabilities(self, cells: Cells, level: Level) -> tuple[Tensor, Tensor]:
+        """:meth:`leaves`, and a table of cells by leaves whose sums are right at this `level`."""
         routing, of_categories = self.types.routing, self.of_categories(cells)
-        of_leaves = routing.probabilities(of_categories, cells, len(self.types.ids))
+        shortened = routing.towards(level.of_leaf)
+        of_leaves = shortened.probabilities(of_categories, cells, len(self.types.ids))
         return routing.leaves(of_categories, cells), of_leaves
 
     def leaves(self, cells: Cells) -> Tensor:
         """Each cell's row in the catalogue."""
         return self.types.routing.leaves(self.of_categories(cells), cells)
+
+    def groups(self, cells: Cells, level: Level) -> Tensor:
+        """The place of each cell's type among the level's names."""
+        routing = self.types.routing.towards(level.of_leaf)
+        return level.of_leaf[routing.leaves(self.of_categories(cells), cells)]
 
     def leaves_without_rna(self, evidence: Tensor) -> Tensor:
         """Cells by leaves. Only RNA parts a category's leaves, so the largest stands in."""

@@ -1,6 +1,6 @@
 """The way from the arms' categories to the leaves of the catalogue."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -71,10 +71,8 @@ class Routing:
 
     def leaves(self, of_categories: Tensor, cells: Cells) -> Tensor:
         """The leaf of each cell."""
-        leaves, features = (
-            self.entries[self.weights(of_categories).argmax(1)],
-            division_features(cells),
-        )
+        leaves = self.entries[self.weights(of_categories).argmax(1)]
+        features = division_features(cells) if self.divisions else cells.local
         for division in self.divisions:
             rows = torch.isin(leaves, division.sources).nonzero()[:, 0]
             leaves[rows] = division.targets[division.logits(features[rows]).argmax(1)]
@@ -92,6 +90,18 @@ class Routing:
             result[:, division.sources] = 0
             result.index_add_(1, division.targets, pooled * division.logits(features).softmax(1))
         return result
+
+    def towards(self, groups: Tensor) -> "Routing":
+        """Without the divisions that cannot change a cell's group, given that of each leaf."""
+        fates, needed = groups.tolist(), []
+        for division in reversed(self.divisions):
+            sources = division.sources.tolist()
+            if len({fates[leaf] for leaf in sources + division.targets.tolist()}) > 1:
+                needed.append(division)
+                # From here on, the cells of its sources share a fate that no other cell has.
+                for leaf in sources:
+                    fates[leaf] = len(fates) + len(needed)
+        return replace(self, divisions=needed[::-1])
 
     def renumbered(self, new_leaf: Tensor) -> "Routing":
         """With each leaf under its new number. Divisions that are left with one leaf go."""

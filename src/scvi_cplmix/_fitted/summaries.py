@@ -8,6 +8,7 @@ from scipy import sparse
 from torch import Tensor
 
 from scvi_cplmix._features.cells import Cells, group_means
+from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.modality import Modality
 from scvi_cplmix._nn.mixture import Mixture
 
@@ -22,6 +23,11 @@ class StateAxes(NamedTuple):
     """One standard deviation along each axis, ``(n_states, n_features)``."""
     variance_explained: Tensor
     used: Tensor
+
+    def oriented(self, change: Tensor) -> "StateAxes":
+        """With each axis pointing so that its largest `change` in what was measured is a rise."""
+        largest = change.gather(1, change.abs().argmax(1, keepdim=True))
+        return self._replace(steps=self.steps.where(largest >= 0, -self.steps))
 
     def positions(self, decoded: Tensor) -> Tensor:
         """Where decoded cells lie on each axis, in standard deviations."""
@@ -74,14 +80,15 @@ class Summaries:
         shares, rates, means = torch.zeros(3, n_leaves, counts.shape[1])
         for leaf in leaves.unique():
             rows = (leaves == leaf).nonzero()[:, 0]
-            own, log_depth = torch.from_numpy(counts[rows.numpy()].toarray()), cells.log_depth[rows]
+            own, log_depth = dense(counts[rows.numpy()], mixture.device), cells.log_depth[rows]
             expression = rna.corrected_expression(own, cells.effects[rows], missing)
-            shares[leaf], means[leaf] = (-log_depth).exp() @ own / len(rows), expression.mean(0)
+            shares[leaf] = (-log_depth).exp().to(own) @ own / len(rows)
+            means[leaf] = mean = expression.mean(0)
             rates[leaf] = rna.projection.to_rates(
                 decoded[rows] + rna.offsets(cells.take(rows))
             ).mean(0)
             misfit = (
-                expression.sub_(means[leaf]).square_().sum(1) * len(rows) / max(len(rows) - 1, 1)
+                expression.sub_(mean).square_().sum(1).cpu() * len(rows) / max(len(rows) - 1, 1)
             )
             steps[leaf], trends[leaf] = (
                 _main_steps(decoded[rows], steps.shape[1]),

@@ -40,6 +40,16 @@ class Arms(nn.Module, ABC):
     def decode(self, c: Tensor, s: Tensor) -> Distribution:
         """p(x|c,s), independent over features."""
 
+    def first_state(self, cells: Cells, types: Tensor) -> Normal:
+        """The first arm's q(s|c,x), under one type for each cell."""
+        summary = self.read(cells.type_features, cells.state_features).summary
+        posterior = self.state(summary, self.one_hot(types))
+        return Normal(posterior.loc[0], posterior.scale[0], validate_args=False)
+
+    def first_mean(self, types: Tensor, states: Tensor) -> Tensor:
+        """The mean of the first arm's p(x|c,s), under one type for each cell."""
+        return self.decode(self.one_hot(types), states.expand(self.n_arms, -1, -1)).mean[0]
+
     def initialise_types(self, type_features: Tensor, targets: Tensor) -> None:
         """Start each arm's q(c|x) from its own labels of the cells, with -1 for those it lacks."""
 

@@ -15,7 +15,7 @@ WIDTHS = (100, 100, 100, 100, 10)
 
 def squared_error(mean: Tensor) -> Normal:
     """The Gaussian whose negative log-density is the squared error, plus a constant."""
-    return normal(mean, mean.new_tensor(-math.log(2) / 2))
+    return normal(mean, mean.new_full((), -math.log(2) / 2))
 
 
 class DenseArms(Arms):

@@ -78,6 +78,17 @@ class LinearArms(Arms):
         moved = (c[..., None] * s[..., None, :]).flatten(-2) @ self.loadings.flatten(1, 2)
         return normal(c @ self.centre + moved, c @ self.log_noise)
 
+    def first_state(self, cells: Cells, types: Tensor) -> Normal:
+        """At one cost for any number of types."""
+        weight = self.state_weight[0].index_select(0, types)
+        mean = (cells.state_features[:, None] @ weight.mT)[:, 0] + self.state_bias[0, types]
+        return normal(mean, self.log_state_scale[0, types])
+
+    def first_mean(self, types: Tensor, states: Tensor) -> Tensor:
+        """At one cost for any number of types."""
+        moved = states[:, None] @ self.loadings[0].index_select(0, types)
+        return self.centre[0].index_select(0, types) + moved[:, 0]
+
     def initialise_types(self, type_features: Tensor, targets: Tensor) -> None:
         """From linear discriminants, which a rare type would be slow to learn."""
         self.type_encoder.initialise(type_features, targets)

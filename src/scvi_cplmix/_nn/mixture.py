@@ -13,7 +13,9 @@ from scvi_cplmix._nn.arms import Arms, state_divergence, type_divergence
 from scvi_cplmix._nn.augmenter import Augmenter
 from scvi_cplmix._nn.coupling import COUPLINGS, arm_pairs
 
-CELLS_PER_CHUNK = 4096
+CELLS_PER_CHUNK = 2048
+LOG_FLOOR = -70
+"""Smaller probabilities come near the end of normal floats, where a CPU is slow."""
 N_VOTES = 16
 
 
@@ -44,6 +46,11 @@ class Mixture(nn.Module):
         self.register_buffer("fixed_noise", noise)
 
     @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return self.prior_logits.device
+
+    @property
     def log_prior(self) -> Tensor:
         """The logarithm of p(c)."""
         return self.prior_logits.log_softmax(0)
@@ -69,12 +76,13 @@ class Mixture(nn.Module):
             log_types, summary = self.arms.read(cells.type_features, target)
         c = gumbel_softmax(log_types, recipe.temperature or 1.0, hard=recipe.temperature is None)
         posterior = self.arms.state(summary, c)
+        decoded = self.arms.decode(c, posterior.rsample())
         per_arm = {
-            "reconstruction_loss": -self.arms.decode(c, posterior.rsample()).log_prob(target),
-            "kl_state": state_divergence(posterior),
-            "kl_type": type_divergence(log_types, log_prior)[..., None],
+            "reconstruction_loss": -decoded.log_prob(target).sum(-1),
+            "kl_state": state_divergence(posterior).sum(-1),
+            "kl_type": type_divergence(log_types, log_prior),
         }
-        per_cell = {name: term.sum(-1).mean(0) for name, term in per_arm.items()}
+        per_cell = {name: term.mean(0) for name, term in per_arm.items()}
         per_cell["elbo"] = torch.stack(list(per_cell.values())).sum(0)
         terms = {name: term.mean() for name, term in per_cell.items()}
         loss = self.elbo_weight * terms["elbo"]
@@ -137,40 +145,40 @@ class Mixture(nn.Module):
         """
 
         def moments(part: Cells, types: Tensor) -> Tensor:
-            summary = self.arms.read(part.type_features, part.state_features).summary
-            posterior = self.arms.state(summary, self.arms.one_hot(types))
-            return torch.stack([posterior.loc[0], posterior.scale[0]], -1)
+            posterior = self.arms.first_state(part, types)
+            return torch.stack([posterior.loc, posterior.scale], -1)
 
         return self.in_chunks(moments, cells, types)
 
     def decode(self, types: Tensor, states: Tensor) -> Tensor:
         """The first arm's mean features for each type and state."""
-
-        def mean_profile(types: Tensor, states: Tensor) -> Tensor:
-            states = states.expand(self.arms.n_arms, -1, -1)
-            return self.arms.decode(self.arms.one_hot(types), states).mean[0]
-
-        return self.in_chunks(mean_profile, types, states)
+        return self.in_chunks(self.arms.first_mean, types, states)
 
     def votes(self, cells: Cells, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """A copy of each cell for each arm, and the arm's q(c|x) of it. A lone arm reads two."""
+        """A copy of each cell for each row of `noise`, and q(c|x) of it by the arms in turn."""
         copies = self.augmenter(cells.type_features, noise)
         groups = copies.split(self.arms.n_arms)
         return copies, torch.cat([self._probabilities(group, cells) for group in groups])
 
     @torch.no_grad()
-    def in_chunks(self, function: Callable[..., Tensor], *inputs: Cells | Tensor) -> Tensor:
+    def in_chunks(
+        self,
+        function: Callable[..., Tensor],
+        *inputs: Cells | Tensor,
+        at_once: int = CELLS_PER_CHUNK,
+    ) -> Tensor:
         """Apply `function` on the model's device, a few rows at a time, and return to the CPU."""
-        device, first = self.prior_logits.device, inputs[0]
+        device, first = self.device, inputs[0]
         n_rows = first.n_cells if isinstance(first, Cells) else len(first)
         results, was_training = [], self.training
         self.eval()
-        for start in range(0, max(n_rows, 1), CELLS_PER_CHUNK):
-            rows = slice(start, start + CELLS_PER_CHUNK)
+        for start in range(0, max(n_rows, 1), at_once):
+            rows = slice(start, start + at_once)
             parts = (x.take(rows) if isinstance(x, Cells) else x[rows] for x in inputs)
             results.append(function(*(part.to(device) for part in parts)).cpu())
         self.train(was_training)
         return torch.cat(results)
 
     def _probabilities(self, type_features: Tensor, cells: Cells) -> Tensor:
-        return self.arms.read(type_features, cells.state_features).log_types.exp()
+        log_types = self.arms.read(type_features, cells.state_features).log_types
+        return log_types.clamp_min_(LOG_FLOOR).exp_()

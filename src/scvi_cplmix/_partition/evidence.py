@@ -8,7 +8,7 @@ import torch
 from scipy import sparse
 from scipy.spatial.distance import cdist
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import embedding, normalize
 
 from scvi_cplmix._features.cells import group_means
 from scvi_cplmix._partition import gaps
@@ -26,7 +26,7 @@ SMALL_CLUSTER = 40
 CHANCE = 1.1
 N_VOTERS = 7
 MIN_LINK_SHARE = 0.002
-CELLS_PER_CHUNK = 1024
+CELLS_PER_CHUNK = 256
 
 
 class Evidence(NamedTuple):
@@ -64,8 +64,7 @@ def gather(
     Each arm picks its neighbours among the `candidates`. Without `counts`, effects are measured
     in the features. Given the `uncorrected` features, the batches' part in an effect is left out.
     """
-    shares = None if counts is None else sparse.diags_array(1 / counts.sum(1)) @ counts
-    squares = None if shares is None else shares.power(2)
+    shares = None if counts is None else _shares(counts)
     found = []
     for features, is_unseen in zip(views, unseen, strict=True):
         points = gaps.softened(features)
@@ -74,11 +73,7 @@ def gather(
         bridges = gaps.bridge_densities(
             points, labels, links > MIN_LINK_SHARE * np.minimum.outer(totals, totals)
         )
-        effects = (
-            _feature_effects(points, labels)
-            if shares is None
-            else hellinger(shares, squares, labels)
-        )
+        effects = _feature_effects(points, labels) if shares is None else hellinger(shares, labels)
         if uncorrected is not None:
             after, before = (
                 cdist(*[group_means(x, torch.from_numpy(labels), len(links))] * 2) + 1e-6
@@ -89,20 +84,16 @@ def gather(
     return found
 
 
+def _shares(counts: sparse.csr_array) -> sparse.csr_array:
+    values = counts.data / counts.sum(1).repeat(np.diff(counts.indptr))
+    return sparse.csr_array((values, counts.indices, counts.indptr), counts.shape)
+
+
 def _clusters(
     features: Tensor, points: np.ndarray, is_unseen: np.ndarray, candidates: Tensor, at_least: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    seen, directions = np.flatnonzero(~is_unseen), normalize(features, dim=1)
-    similarity = torch.cat(
-        [
-            (directions[near] @ own[..., None])[..., 0]
-            for near, own in zip(
-                candidates.split(CELLS_PER_CHUNK), directions.split(CELLS_PER_CHUNK), strict=True
-            )
-        ]
-    )
-    similarity[torch.from_numpy(is_unseen)[candidates]] = -2
-    nearest = candidates.gather(1, similarity.topk(n_neighbours_for(len(seen))).indices).numpy()
+    seen = np.flatnonzero(~is_unseen)
+    nearest = _nearest_seen(features, is_unseen, candidates, n_neighbours_for(len(seen)))
     nearest = (np.cumsum(~is_unseen) - 1).clip(0)[nearest]
     graph = shared_neighbour_graph(torch.from_numpy(nearest[seen]))
     own, edges = np.zeros(len(seen), int), graph.tocoo()
@@ -121,13 +112,28 @@ def _clusters(
     return labels, cross_table(own[edges.row], own[edges.col], (own.max() + 1,) * 2).astype(float)
 
 
-def hellinger(
-    shares: sparse.csr_array, squares: sparse.csr_array, labels: np.ndarray
+def _nearest_seen(
+    features: Tensor, is_unseen: np.ndarray, candidates: Tensor, n_neighbours: int
 ) -> np.ndarray:
+    """Each cell's nearest among its `candidates`, worked out on their device."""
+    directions = normalize(features.to(candidates.device), dim=1)
+    chunks = zip(candidates.split(CELLS_PER_CHUNK), directions.split(CELLS_PER_CHUNK), strict=True)
+    similarity = torch.cat([own[:, None] @ embedding(near, directions).mT for near, own in chunks])
+    is_barred = torch.from_numpy(is_unseen).to(candidates.device)[candidates]
+    best = similarity[:, 0].masked_fill_(is_barred, -2).topk(n_neighbours).indices
+    return candidates.gather(1, best).cpu().numpy()
+
+
+def hellinger(shares: sparse.csr_array, labels: np.ndarray) -> np.ndarray:
     """Squared Hellinger distances of the clusters' mean `shares` of counts, less sampling noise."""
-    membership, sizes = one_hot(labels), np.bincount(labels)[:, None]
-    means = (membership @ shares).toarray() / sizes
-    variances = ((membership @ squares).toarray() / sizes - means**2) / (sizes - 1).clip(1)
+    sizes = np.bincount(labels)[:, None]
+    # Entries at one place are added up, in a fraction of the time of a sparse product.
+    places = labels.astype(shares.indices.dtype).repeat(np.diff(shares.indptr)), shares.indices
+    means, squares = (
+        sparse.coo_array((values, places), (len(sizes), shares.shape[1])).toarray() / sizes
+        for values in (shares.data, shares.data**2)
+    )
+    variances = (squares - means**2) / (sizes - 1).clip(1)
     # About one count in a cluster. Below it, a root is too curved for this estimate of its noise.
     means += np.median(variances.sum(1)).clip(0) / 2 + 1e-12
     return _squared_distances(np.sqrt(means), (variances / (4 * means)).sum(1))

@@ -1,14 +1,69 @@
-"""Reaches a number of types that the user asked for, where no border in the data leads to it."""
+"""Reaches the number of types that the user asked for."""
 
 import numpy as np
 from sklearn.cluster import KMeans
 from sklearn.mixture import GaussianMixture
 
 from scvi_cplmix._config import MIN_TYPE_SIZE
-from scvi_cplmix._partition.labels import drop_small, one_hot
+from scvi_cplmix._partition.consensus import Tree
+from scvi_cplmix._partition.labels import (
+    compact,
+    cross_table,
+    drop_small,
+    handed_over,
+    one_hot,
+    unit_rows,
+)
 
+CRUMB = 0.03
+SIZE_WEIGHT = 0.15
+ALIKE_ABOVE = 0.6
+"""Where a merge scores this high, the tree's order means nothing."""
 N_TRIALS = 4
 SETTLING_RIDGE = 0.06
+
+
+def cut(tree: Tree, points: np.ndarray, n_types: int, domains: bool) -> np.ndarray:
+    """The type of each cell. The tree decides as far as it can."""
+    natural = tree.groups_at(0)
+    if natural.max() >= n_types:
+        # Among domains, a thin layer beside a large one is usual.
+        types = _joined(tree, natural, points, n_types, 0 if domains else SIZE_WEIGHT)
+    else:
+        types = _parted(tree, natural, points, n_types)
+    if domains and types.any():
+        types = settle(types, points)
+    return divide(types, points, n_types)
+
+
+def _joined(
+    tree: Tree, groups: np.ndarray, points: np.ndarray, n_types: int, size_weight: float
+) -> np.ndarray:
+    """Dissolve groups into their siblings. In a near tie the smaller goes: less is at stake."""
+    sums, sizes = one_hot(tree.labels) @ points, np.bincount(tree.labels)
+    while groups.max() >= n_types:
+        scores = np.full((groups.max() + 1,) * 2, -np.inf)
+        np.maximum.at(scores, np.ix_(groups, groups), tree.scores)
+        np.fill_diagonal(scores, -np.inf)
+        gone = (scores.max(1) - size_weight * np.log(np.bincount(groups, sizes))).argmax()
+        centres = unit_rows(one_hot(groups) @ sums)
+        likeness = np.where(scores[gone] == scores[gone].max(), centres @ centres[gone], -2)
+        groups = compact(np.where(groups == gone, likeness.argmax(), groups))
+    return groups[tree.labels]
+
+
+def _parted(tree: Tree, groups: np.ndarray, points: np.ndarray, n_types: int) -> np.ndarray:
+    """Go down the tree for up to `n_types`, as far as its order means anything."""
+    n_apart, natural = int(tree.groups_at(ALIKE_ABOVE).max()) + 1, groups[tree.labels]
+    for n_groups in range(min(n_types, n_apart), n_apart + 1):
+        types = tree.groups_of(n_groups)[tree.labels]
+        # Within a type, the first to come off are often a few cells that no arm could place.
+        shares = cross_table(types, natural) / np.bincount(natural)
+        is_crumb = shares.max(1) < CRUMB * shares.max(0)[shares.argmax(1)]
+        if (~is_crumb).sum() >= n_types:
+            break
+    by_size = np.argsort(-np.bincount(types) * ~is_crumb, kind="stable")
+    return handed_over(types, points, np.sort(by_size[: min(n_types, (~is_crumb).sum())]))
 
 
 def settle(labels: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -57,15 +57,20 @@ def random_walk(neighbours: Tensor, start: Tensor) -> Tensor:
 
 def shared_neighbour_graph(neighbours: Tensor) -> sparse.csr_array:
     """Links between neighbours, weighted by the Jaccard overlap of their neighbourhoods."""
-    members = np.column_stack([np.arange(len(neighbours)), neighbours.cpu().numpy()])
-    n_cells, size = members.shape
+    others = neighbours.cpu().numpy().astype(np.int32)
+    n_cells, size = len(others), others.shape[1] + 1
+    members = np.vstack([np.arange(n_cells, dtype=np.int32), others.T])
+    shared = np.zeros(others.T.shape, np.uint8)
+    for member in members:
+        theirs = member[members[1:]]
+        for own in members:
+            shared += theirs == own
+    overlap = shared.T.clip(max=size).ravel().astype(np.float32)
     near = sparse.csr_array(
-        (np.ones(members.size, np.float32), members.ravel(), np.arange(n_cells + 1) * size),
+        (overlap / (2 * size - overlap), others.ravel(), np.arange(n_cells + 1) * (size - 1)),
         shape=(n_cells, n_cells),
     )
-    shared = sparse.csr_array(sparse.triu((near @ near.T).multiply(near + near.T > 0), 1))
-    shared.data /= 2 * size - shared.data
-    return shared + shared.T
+    return sparse.csr_array(near.T.tocsr().maximum(near.sorted_indices()))
 
 
 def leiden(graph: sparse.csr_array, resolution: float) -> np.ndarray:

@@ -15,14 +15,9 @@ from scvi_cplmix._partition.labels import (
     compact,
     cross_table,
     drop_small,
-    handed_over,
 )
 from scvi_cplmix._partition.merging import MergeRule
 
-CRUMB = 0.03
-NEAR_TIE = 0.5
-ALIKE_ABOVE = 0.6
-"""Where a merge scores this high, the tree's order means nothing."""
 Revision = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From each cell's type and coarse group to its new type."""
 
@@ -81,7 +76,7 @@ def decide(
     if n_types is None:
         types = (groups if n_wanted <= max_types else tree.groups_of(max_types))[tree.labels]
     else:
-        types = _exactly(tree, points, n_types, domains)
+        types = exact.cut(tree, points, n_types, domains)
     for revise in revisions:
         types = revise(types, tree.groups_at(-rule.step)[tree.labels])
     return _described(
@@ -155,25 +150,3 @@ def _described(
         merge_sides=[[members[int(k)] for k in pair] for pair in merges[:, :2]],
         n_types_wanted=n_wanted,
     )
-
-
-def _exactly(tree: Tree, points: np.ndarray, n_types: int, domains: bool) -> np.ndarray:
-    n_apart, groups = int(tree.groups_at(ALIKE_ABOVE).max()) + 1, tree.groups_of(n_types)
-    # Where types must be joined, a near tie goes against the crumb: far fewer cells are at stake.
-    # Not among domains, where a thin layer beside a large one is usual.
-    last = tree.scores[groups[:, None] == groups].min()
-    natural = tree.groups_at(last - NEAR_TIE if last < 0 and not domains else 0)[tree.labels]
-    for n_groups in range(min(n_types, n_apart), n_apart + 1):
-        types = tree.groups_of(n_groups)[tree.labels]
-        # Within a type, the first to come off are often a few cells that no arm could place.
-        shares = cross_table(types, natural) / np.bincount(natural)
-        is_crumb = shares.max(1) < CRUMB * shares.max(0)[shares.argmax(1)]
-        if (~is_crumb).sum() >= n_types:
-            break
-    largest = np.argsort(-np.bincount(types) * ~is_crumb, kind="stable")[
-        : min(n_types, (~is_crumb).sum())
-    ]
-    types = handed_over(types, points, np.sort(largest))
-    if domains and types.any():
-        types = exact.settle(types, points)
-    return exact.divide(types, points, n_types)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from scvi_cplmix._analysis import unknown
 from scvi_cplmix._config import MAX_COVARIATE_COLUMNS, MIN_TYPE_SIZE
+from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.catalogue import NO_TYPE, distinct
 from scvi_cplmix._fitted.fitted import Fitted
@@ -36,10 +37,9 @@ def offshoot(fitted: Fitted) -> Fitted:
 def adapt(reference: Fitted, reader: CellReader) -> Fitted:
     """The reference, with what the reader's cells add to it."""
     fitted = offshoot(replace(reference, network=deepcopy(reference.network)))
-    candidates = unknown.find(reference, reader)
-    rows, counts = reader.sparse_counts(reader.dataset.sample_rows(unknown.MAX_CELLS))
-    cells = reader.collect(rows)[1]
-    expression = reader.expression(cells, torch.from_numpy(counts.toarray()))
+    _, counts, cells, _ = sample = unknown.sample(reader)
+    candidates = unknown.find(reference, reader, sample)
+    expression = reader.expression(cells, dense(counts, reader.device))
     groups, before = candidates.of(cells, expression), reference.leaves(cells)
     groups[reference.types.default.of_leaf[before] == NO_TYPE] = NO_TYPE
     for group in groups[groups != NO_TYPE].unique():

@@ -8,7 +8,7 @@ import torch
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
-from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.catalogue import LEVELS, Catalogue
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.routing import UNUSED, Division, Routing, division_features
@@ -17,7 +17,6 @@ from scvi_cplmix._partition import merging
 from scvi_cplmix._partition.partition import Partition
 from scvi_cplmix._seeding import seeded
 from scvi_cplmix._train import calibration
-from scvi_cplmix._train.start import Sample
 
 # scanpy cannot rank the genes of a group of one cell.
 MIN_CELLS = 2

@@ -1,4 +1,4 @@
-"""Keeps Lightning from changing the user's process."""
+"""Keeps Lightning from changing the user's process, and its processes in step."""
 
 import logging
 import signal
@@ -6,9 +6,14 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+
+from scvi_cplmix._messages import InputError
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -37,3 +42,20 @@ def interruptible(trainer: Trainer) -> Iterator[None]:
     finally:
         if trainer.interrupted and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, handler)
+
+
+def once(trainer: Trainer, work: Callable[[], T]) -> T:
+    """The result of `work`. If every process runs the user's script, the first does it for all."""
+    strategy = trainer.strategy
+    if not isinstance(strategy.launcher, _SubprocessScriptLauncher):
+        return work()
+    strategy.launcher.launch(strategy.setup_environment)
+    outcome: Any = None
+    if trainer.is_global_zero:
+        try:
+            outcome = work()
+        except InputError as error:
+            outcome = error
+    if isinstance(outcome := strategy.broadcast(outcome), InputError):
+        raise outcome
+    return outcome

@@ -38,14 +38,10 @@ class Options:
             raise InputError(f"`plan_kwargs` takes only 'lr', not {self.plan_kwargs}.")
         positive_number("plan_kwargs['lr']", self.plan_kwargs.get("lr", 1))
 
-    def budget(self, recipe: Recipe, steps_left: int, steps_per_pass: int, effort: float) -> int:
-        """The number of steps to take now."""
+    def budget(self, recipe: Recipe, steps_left: int, steps_per_pass: int, n_steps: int) -> int:
+        """The number of steps to take now. `n_steps` holds if nobody has asked for another."""
         limits = self.max_steps, self.max_epochs and self.max_epochs * steps_per_pass
-        usual = (
-            recipe.n_epochs * steps_per_pass
-            if recipe.n_epochs
-            else math.ceil(recipe.n_steps * effort)
-        )
+        usual = recipe.n_epochs * steps_per_pass if recipe.n_epochs else n_steps
         return min(filter(None, limits), default=steps_left or usual)
 
     def split(self, rows: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:

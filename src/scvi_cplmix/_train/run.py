@@ -3,19 +3,22 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from lightning.pytorch import Trainer
+from threadpoolctl import ThreadpoolController
 
 from scvi_cplmix import _saving
 from scvi_cplmix._data.dataset import Dataset
-from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Network
 from scvi_cplmix._graph.prior import Links, PairwiseStatePrior, StatePrior
@@ -31,9 +34,9 @@ from scvi_cplmix._train.companions import OtherModality
 from scvi_cplmix._train.options import Options
 from scvi_cplmix._train.plan import Plan
 from scvi_cplmix._train.schedule import Schedule
-from scvi_cplmix._train.start import Sample
 
 STEPS_PER_EPOCH = 50
+MIN_STEPS, MAX_STEPS = 40, 150
 PAIRWISE_EFFORT = 5
 """The correlations of pairs have no closed form to start from, so they need more steps."""
 SECONDS_PER_CHECKPOINT = 60
@@ -52,32 +55,31 @@ def train(
     fitted, is_new = deepcopy(fitted), not fitted.progress.data_digest
     if is_new:
         fitted = replace(fitted, network=Network(fitted.schema, settings), catalogue=None)
-    reader, progress = fitted.reader(dataset), fitted.progress
+    reader = fitted.reader(dataset)
     if not is_new and not start.is_training_data(reader, fitted):
         deliver(adapt(fitted, reader))
         return
-    labels = start.known_labels(fitted, reader)
-    rows, held_out = options.split(sampling.training_rows(reader, labels), settings.seed)
-    fitted = replace(fitted, training_rows=rows, validation_rows=held_out)
     batch_size = options.batch_size or recipe.batch_size
-    effort = PAIRWISE_EFFORT if isinstance(fitted.network.graph_prior, PairwiseStatePrior) else 1
 
-    with seeded(settings.seed), lightning.quiet():
+    with seeded(settings.seed), lightning.quiet(), _one_thread_pool():
         trainer = Trainer(max_epochs=-1, **NO_FILES_OR_SUMMARY | options.trainer_kwargs)
         # Processes cannot be forked from one that has used a GPU.
-        device = CPU if trainer.strategy.launcher else trainer.strategy.root_device
-        steps_per_pass = math.ceil(len(rows) / (batch_size * trainer.world_size))
-        n_steps = options.budget(
-            recipe, progress.steps_left, steps_per_pass, effort / trainer.world_size
-        )
+        reader.device = device = CPU if trainer.strategy.launcher else trainer.strategy.root_device
+        with seeded(settings.seed, device):
+            fitted, run, schedule = lightning.once(
+                trainer, partial(_prepare, fitted, reader, options, batch_size)
+            )
+        reader.rna, progress = fitted.network.rna, fitted.progress
+        steps_per_pass = math.ceil(len(run.sample.rows) / (batch_size * trainer.world_size))
+        usual = math.ceil(_usual_steps(schedule) / trainer.world_size)
+        n_steps = options.budget(recipe, progress.steps_left, steps_per_pass, usual)
         trainer.fit_loop.epoch_loop.max_steps = n_steps
-        run, schedule = _prepare(fitted, reader, rows, labels, batch_size, device)
         progress.steps_planned = progress.steps_done + n_steps
         plan = Plan(
             schedule,
             learning_rate=options.plan_kwargs.get("lr", recipe.learning_rate),
             seed=settings.seed,
-            validation=reader.collect(held_out)[1] if len(held_out) else None,
+            validation=run.validation,
             early_stopping=options.early_stopping,
             show_progress=options.show_progress,
             after_epoch=_Checkpoints(fitted, run, schedule, Path(folder)) if folder else None,
@@ -90,7 +92,8 @@ def train(
                     np.arange(steps_per_pass if options.max_epochs else STEPS_PER_EPOCH),
                 )
         finally:
-            fitted.network.eval().to(trainer.strategy.root_device)
+            reader.device = trainer.strategy.root_device
+            fitted.network.eval().to(reader.device).zero_grad()
             deliver(fitted := run.conclude(fitted, schedule, reader))
     if trainer.is_global_zero:
         _report(fitted)
@@ -102,6 +105,7 @@ class _Run(NamedTuple):
     sample: Sample
     partition: Partition | None
     others: list[OtherModality]
+    validation: Cells | None
 
     def conclude(self, fitted: Fitted, schedule: Schedule, reader: CellReader | None) -> Fitted:
         """A usable model, from the weights as they stand."""
@@ -123,11 +127,9 @@ class _Run(NamedTuple):
 def _prepare(
     fitted: Fitted,
     reader: CellReader,
-    rows: np.ndarray,
-    given: pd.Categorical | None,
+    options: Options,
     batch_size: int,
-    device: torch.device,
-) -> tuple[_Run, Schedule]:
+) -> tuple[Fitted, _Run, Schedule]:
     """The cells and the schedule. A first run also fits the features and starts the arms."""
     settings, network, progress, is_new = (
         fitted.settings,
@@ -135,6 +137,8 @@ def _prepare(
         fitted.progress,
         fitted.catalogue is None,
     )
+    given = start.known_labels(fitted, reader)
+    rows, held_out = options.split(sampling.training_rows(reader, given), settings.seed)
     sample = (
         start.fit_features(reader, rows, settings, given) if is_new else start.read(reader, rows)
     )
@@ -143,11 +147,12 @@ def _prepare(
     if is_new:
         progress.data_digest = start.digest(reader)
     if is_new and settings.recipe.guided:
-        neighbours = nearest_neighbours(cells.type_features.to(device), N_CANDIDATES).cpu()
+        neighbours = nearest_neighbours(cells.type_features.to(reader.device), N_CANDIDATES)
         partition = start.find_partition(reader, sample, neighbours, settings, others)
         progress.merge_scores, progress.merge_sides = partition.merge_scores, partition.merge_sides
         progress.n_types_wanted = partition.n_types_wanted
         targets, labels = torch.from_numpy(partition.targets), torch.from_numpy(partition.types)
+        neighbours = neighbours.cpu()
         network.build(len(partition.names))
         network.mixture.initialise(cells, labels, targets)
     elif settings.recipe.guided:
@@ -176,7 +181,26 @@ def _prepare(
             Schedule(other.companion.mixture, other.cells, progress, batch_size, own_targets),
             cells.take(present),
         )
-    return _Run(sample, partition, others), schedule
+    validation = reader.collect(held_out)[1] if len(held_out) else None
+    fitted = replace(fitted, training_rows=rows, validation_rows=held_out)
+    return fitted, _Run(sample, partition, others, validation), schedule
+
+
+def _usual_steps(schedule: Schedule) -> int:
+    """One pass over the cells, within bounds. By then a guided start's labels have settled."""
+    recipe, one_pass = schedule.mixture.recipe, schedule.cells.n_cells // schedule.batch_size
+    is_quick = recipe.guided and schedule.graph_prior is None
+    n_steps = recipe.n_steps or (
+        min(max(one_pass, MIN_STEPS), MAX_STEPS) if is_quick else MAX_STEPS
+    )
+    return n_steps * (
+        PAIRWISE_EFFORT if isinstance(schedule.graph_prior, PairwiseStatePrior) else 1
+    )
+
+
+def _one_thread_pool() -> AbstractContextManager[Any]:
+    """NumPy's own threads spin after each small product, and would take the cores from torch's."""
+    return ThreadpoolController().select(prefix="libscipy_openblas").limit(limits=1)
 
 
 def _links(reader: CellReader) -> Links | None:

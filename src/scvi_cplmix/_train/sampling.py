@@ -6,6 +6,7 @@ import torch
 from sklearn.cluster import KMeans
 from torch import Tensor
 
+from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.projection import log_normalise, main_axes
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._seeding import seeded
@@ -39,17 +40,17 @@ def _unusualness(reader: CellReader, sampled: np.ndarray) -> tuple[np.ndarray, T
     Distances are taken in all genes, since the pilot's components know nothing of a rare type.
     """
     pilot = reader.sparse_counts(sampled[:: -(-len(sampled) // PILOT_CELLS)])[1]
-    counts = torch.from_numpy(pilot.toarray())
+    counts = dense(pilot, reader.device)
     target = counts.sum(1).median()
     expression = log_normalise(counts, counts.sum(1), target)
     mean = expression.mean(0)
     axes, weight, _ = main_axes(expression - mean, N_AXES)
-    projected = ((expression - mean) * weight @ axes).numpy()
+    projected = ((expression - mean) * weight @ axes).cpu().numpy()
     centres = torch.from_numpy(
         KMeans(min(N_CENTRES, len(pilot.indptr) // 10 + 1), n_init=1, random_state=0)
         .fit(projected)
         .cluster_centers_
-    )
+    ).to(counts)
     rows, parts = [], []
     for filled, counts in reader.count_chunks(np.setdiff1d(reader.dataset.distinct_rows, sampled)):
         depth = counts.sum(1)
@@ -61,7 +62,7 @@ def _unusualness(reader: CellReader, sampled: np.ndarray) -> tuple[np.ndarray, T
                 [(scaled.norm(dim=1).square() + near).clamp_min(1e-6).log(), depth.log(), cluster]
             )
         )
-    distance, log_depth, cluster = torch.cat(parts, 1)
+    distance, log_depth, cluster = torch.cat(parts, 1).cpu()
     distance, powers = (
         distance - distance.mean(),
         torch.linalg.vander(log_depth - log_depth.mean(), N=3),

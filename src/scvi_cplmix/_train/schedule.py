@@ -60,6 +60,11 @@ class Schedule:
         self.teaching_weights = labels.bincount()[labels].float().pow(-RARITY_WEIGHT).cumsum(0)
         self.others: list[tuple[Schedule, Cells]] = []
 
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether the arms still see the cells themselves, while the augmenter starts to learn."""
+        return self.progress.share_done < AUGMENTER_WARMUP
+
     def add(self, other: "Schedule", paired: Cells) -> None:
         """Train another modality's arms too. `paired` are its cells in this one's features."""
         self.others.append((other, paired))
@@ -94,16 +99,6 @@ class Schedule:
         ]
         adam = Adam(groups, learning_rate, fused=fused)
         return adam, LambdaLR(adam, lambda _: self._learning_rate_factor())
-
-    def run(self, learning_rate: float) -> None:
-        """Take the remaining steps in plain torch, for data that are no AnnData."""
-        optimizer, scheduler = self.optimizer(learning_rate)
-        while self.progress.steps_left:
-            optimizer.zero_grad()
-            self.step()[0].backward()
-            optimizer.step()
-            self.progress.steps_done += 1
-            scheduler.step()
 
     def _learning_rate_factor(self) -> float:
         """From 1 to 0 along a cosine, so that no noisy step has the last word. Unguided, 1."""
@@ -154,7 +149,7 @@ class Schedule:
         if self.mixture.recipe.augmenter == "walk":
             ends = random_walk(self.neighbours, rows.repeat(n_arms))
             return self.cells.type_features[ends.view(n_arms, -1)]
-        if self.progress.share_done < AUGMENTER_WARMUP:
+        if self.is_warming_up:
             return features.expand(n_arms, -1, -1)
         return self.mixture.augmenter.sample(features, n_arms)
 

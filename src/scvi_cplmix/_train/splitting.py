@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE, whole_number
-from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._features.dense import dense
+from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.catalogue import Catalogue, distinct
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.routing import Division, division_features
@@ -20,7 +21,7 @@ from scvi_cplmix._partition.branches import balanced, local_axes
 from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._partition.partition import Partition
 from scvi_cplmix._seeding import seeded
-from scvi_cplmix._train.start import SPARE_CLUSTERS, Sample
+from scvi_cplmix._train.start import SPARE_CLUSTERS
 
 MAX_CELLS = 10_000
 SUPPORTED = 0.7
@@ -73,10 +74,7 @@ def _cells_of(fitted: Fitted, reader: CellReader, inside: Tensor) -> tuple[Sampl
     chosen = np.random.default_rng(0).permutation(
         np.intersect1d(rows, reader.dataset.distinct_rows)
     )
-    chosen = np.sort(chosen[:MAX_CELLS]) if len(rows) else reader.dataset.distinct_rows[:1]
-    return Sample(
-        chosen[: len(rows)], reader.sparse_counts(chosen)[1], reader.collect(chosen)[1]
-    ), len(rows)
+    return reader.sample(np.sort(chosen[:MAX_CELLS])), len(rows)
 
 
 def _look_again(
@@ -84,7 +82,7 @@ def _look_again(
 ) -> tuple[Tensor, Tensor, Partition]:
     """New axes, the cells' positions on them, and the parts that the arms find."""
     rna, counts, cells = fitted.network.rna, sample.counts, sample.cells
-    expression = rna.corrected_expression(torch.from_numpy(counts.toarray()), cells.effects)
+    expression = rna.corrected_expression(dense(counts), cells.effects)
     axes = local_axes(counts, expression)
     local = expression @ axes
     features = balanced(cells.type_features, local)

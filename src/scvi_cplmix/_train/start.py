@@ -4,19 +4,17 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from hashlib import sha256
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE, Settings
 from scvi_cplmix._data.known_labels import read_labels
-from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.projection import MIN_COMPONENTS
-from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples, warn
 from scvi_cplmix._partition import branches, evidence, merging, partition
@@ -29,16 +27,6 @@ from scvi_cplmix._train.companions import OtherModality
 SPARE_CLUSTERS = 1.5
 
 
-class Sample(NamedTuple):
-    """The cells that a model learns from."""
-
-    rows: np.ndarray
-    counts: sparse.csr_array
-    cells: Cells
-    labels: pd.Categorical | None = None
-    """Those that the user gave, if any."""
-
-
 def known_labels(fitted: Fitted, reader: CellReader) -> pd.Categorical | None:
     """The user's labels of all cells, if a first run is to use them."""
     key = fitted.schema.labels_key
@@ -49,9 +37,9 @@ def known_labels(fitted: Fitted, reader: CellReader) -> pd.Categorical | None:
 
 def read(reader: CellReader, rows: np.ndarray) -> Sample:
     """Cells in features that are already fitted."""
-    rows, cells = reader.collect(rows)
-    _require_enough(len(rows), None)
-    return Sample(rows, reader.sparse_counts(rows)[1], cells)
+    sample = reader.sample(rows)
+    _require_enough(len(sample.rows), None)
+    return sample
 
 
 def fit_features(
@@ -65,24 +53,23 @@ def fit_features(
         if labels is None or labels[rows].isna().all()
         else labels[rows].remove_unused_categories()
     )
-    counts, design = torch.from_numpy(stored.toarray()), reader.layout.design.known[rows]
-    is_alone = rna.fit(counts, design)
+    counts, design = dense(stored, reader.device), reader.layout.design.known[rows]
+    projected, is_alone = rna.fit(counts, design)
     if is_alone.any():
         levels = [level for levels in rna.covariates.levels.values() for level in levels]
         warn(
             f"Batches {examples(levels[k] for k in np.flatnonzero(is_alone))} share too few "
-            "populations "
-            "with the others to tell a batch effect from biology, so they were not moved."
+            "populations with the others to tell a batch effect from biology, so they were not "
+            "moved."
         )
     if reader.is_smoothed:
         return Sample(rows, stored, reader.collect(rows)[1], labels)
-    cells = rna.cells(counts, rna.uncorrected(counts), design)
+    cells = rna.cells(counts, projected, design)
     # The count scores tell types apart, so they are of no use with one.
     if settings.recipe.guided and settings.n_types != 1:
-        clusters = branches.small_clusters(
-            rna, stored, cells, nearest_neighbours(cells.type_features[:, :MIN_COMPONENTS])
-        )
-        cells = rna.fit_scores(counts, design, torch.from_numpy(clusters))
+        leading = cells.type_features[:, :MIN_COMPONENTS].to(reader.device)
+        clusters = branches.small_clusters(rna, stored, cells, nearest_neighbours(leading))
+        cells = rna.fit_scores(counts, projected, design, torch.from_numpy(clusters))
     return Sample(rows, stored, cells, labels)
 
 
@@ -104,7 +91,7 @@ def arms_evidence(
         torch.from_numpy(np.flatnonzero(mask))
         for mask in evidence.left_out(sample.counts.shape[1], len(unseen))
     ]
-    rna, counts = reader.rna, torch.from_numpy(sample.counts.toarray())
+    rna, counts = reader.rna, dense(sample.counts, reader.device)
     uncorrected = rna.uncorrected(counts) * rna.scale if rna.covariates.levels else None
     views = (
         torch.cat([view, *beside], 1)
@@ -129,14 +116,17 @@ def find_partition(
     features = torch.cat(
         [sample.cells.type_features, *(beside := [other.shared for other in earning])], 1
     )
-    candidates = nearest_neighbours(features, evidence.N_CANDIDATES) if earning else candidates
+    if earning:
+        candidates = nearest_neighbours(features.to(reader.device), evidence.N_CANDIDATES)
     arms = arms_evidence(reader, sample, unseen, candidates, settings.n_types, beside)
     revisions: list[Revision] = [
         partial(other.divide, settings) for other in earning if settings.n_types is None
     ]
     if sample.labels is not None:
         given = sample.labels.codes.astype(int)
-        revisions.append(partial(anchor, given=given, features=features, neighbours=candidates))
+        revisions.append(
+            partial(anchor, given=given, features=features, neighbours=candidates.cpu())
+        )
     found = partition.decide(
         arms,
         features,

@@ -47,7 +47,7 @@ def states(
             if is_gene
             else obs_column(data, color).array[inside]
         )
-    cells = AnnData(obs=obs, obsm={"state": model.get_state(adata)[inside][:, list(axes)]})
+    cells = AnnData(obs=obs, obsm={"state": model.get_state(adata, indices=inside)[:, list(axes)]})
     drawn = panel(ax, (5, 4))
     sc.pl.embedding(
         cells,
