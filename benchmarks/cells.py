@@ -59,8 +59,8 @@ def _without_branches(task: Task) -> Levels:
         return _levels(task.trained())
 
 
-def _paper_recipe(task: Task, **changes: str) -> Levels:
-    recipe = replace(RECIPES["paper"], n_epochs=task.paper_epochs, **changes)
+def _paper_recipe(task: Task) -> Levels:
+    recipe = replace(RECIPES["paper"], n_epochs=task.paper_epochs)
     return [codes(task.trained(recipe=recipe, n_types=task.n_types))]
 
 
@@ -86,7 +86,6 @@ METHODS: dict[str, Callable[[Task], Levels]] = {
     "kmeans": lambda task: [baselines.kmeans(task.components(), task.n_types, task.seed)],
     "scvi_leiden": _scvi_then_leiden,
     "paper": _paper_recipe,
-    "paper_walk": partial(_paper_recipe, augmenter="walk"),
     "jointvae": partial(_on_log_cpm, JointVAE),
     "cascadevae": partial(_on_log_cpm, CascadeVAE),
     "arms_1": lambda task: _levels(task.trained(n_arms=1)),
@@ -97,7 +96,7 @@ METHODS: dict[str, Callable[[Task], Levels]] = {
     "no_coupling": lambda task: _levels(task.trained(recipe=replace(DEFAULT, coupling_weight=0))),
 }
 DEFAULT_METHODS = ["cplmix", "leiden", "leiden_0.5"]
-GIVEN_K = ["cplmix_k", "leiden_k", "kmeans", "paper", "paper_walk", "jointvae", "cascadevae"]
+GIVEN_K = ["cplmix_k", "leiden_k", "kmeans", "paper", "jointvae", "cascadevae"]
 
 
 def jobs(options: Namespace) -> list[Job]:

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from scvi_cplmix._seeding import seeded
-from scvi_cplmix._train.replay import N_REHEARSALS, recorded
 from scvi_cplmix._train.schedule import Schedule
 
 N_STAGES = 10
+N_REHEARSALS = 3
+"""Libraries set themselves up in the first steps on a GPU, which cannot be recorded."""
 
 
 @contextmanager
@@ -48,14 +49,21 @@ def repeat(
     n_steps: int,
     on_host: Callable[[], None] = lambda: None,
 ) -> None:
-    """Call `on_host` and then `step`, again and again. On a GPU the step is `recorded`."""
+    """Call `on_host` and then `step`, again and again.
+
+    A GPU would mostly wait for Python, so there the step is recorded once and replayed. Only
+    tensors may change from step to step, and only in place.
+    """
     if optimizer.param_groups[0]["params"][0].is_cuda and n_steps > N_REHEARSALS:
         for group in optimizer.param_groups:
             group["capturable"] = True
-        step, n_steps = (
-            recorded(step, partial(repeat, step, optimizer, 1, on_host)),
-            n_steps - N_REHEARSALS,
-        )
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            repeat(step, optimizer, N_REHEARSALS, on_host)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            step()
+        step, n_steps = graph.replay, n_steps - N_REHEARSALS
     for _ in range(n_steps):
         on_host()
         step()

@@ -15,7 +15,7 @@ from benchmarks.vaes import CascadeVAE, JointVAE
 from scvi_cplmix._config import RECIPES
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.progress import Progress
-from scvi_cplmix._nn.augmenter import AUGMENTERS, AutoencoderAugmenter, IdentityAugmenter
+from scvi_cplmix._nn.augmenter import AutoencoderAugmenter, IdentityAugmenter, NeighbourAugmenter
 from scvi_cplmix._nn.mixture import Mixture
 from scvi_cplmix._partition.evidence import N_CANDIDATES
 from scvi_cplmix._partition.neighbours import nearest_neighbours
@@ -49,9 +49,7 @@ def default_recipe(images: Images, n_steps: int, n_arms: int = 2, **changes: Any
     found = features.consensus(
         embedded, neighbours, images.n_types, recipe.n_arms if n_arms > 1 else 1
     )
-    mixture = Mixture(
-        GuidedArms(n_arms, images, width), AUGMENTERS[recipe.augmenter](width), recipe
-    )
+    mixture = Mixture(GuidedArms(n_arms, images, width), NeighbourAugmenter(width), recipe)
     targets = torch.from_numpy(found.targets[:n_arms])
     mixture.initialise(Cells.plain(embedded.cpu()), torch.from_numpy(found.types), targets)
     return _run(mixture, cells, n_steps, embed, neighbours, targets)

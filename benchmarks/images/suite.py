@@ -37,14 +37,12 @@ class Method(NamedTuple):
         return self.start(images, math.ceil(effort * n_steps))
 
 
-DEFAULT = Method(models.default_recipe, 5_000, 25_000)
 AGREEING = Method(models.agreeing_recipe, 10_000, 20_000)
 CONVOLUTIONAL = Method(models.agreeing_recipe, 5_000, 10_000).varied(
     kind=ConvolutionalArms, batch_size=128, learning_rate=3e-4
 )
 MODELS = {
-    "cplmix": DEFAULT,
-    "cplmix_walk": DEFAULT.varied(augmenter="walk"),
+    "cplmix": Method(models.default_recipe, 5_000, 25_000),
     "paper": Method(models.paper_recipe, 55_000, 30_000),
     "agreeing": AGREEING,
     "agreeing_one_arm": AGREEING.varied(n_arms=1),

@@ -34,9 +34,8 @@ def accuracy(images, run):
     return score_partition(images.labels, run.infer(images.pixels)[0])["accuracy"]
 
 
-@pytest.mark.parametrize("method", ["cplmix", "cplmix_walk"])
-def test_the_default_recipe_finds_the_bars_and_decodes_them(bars, method):
-    run = suite.MODELS[method].start(bars, 60, batch_size=16).finished()
+def test_the_default_recipe_finds_the_bars_and_decodes_them(bars):
+    run = models.default_recipe(bars, 60, batch_size=16).finished()
     types, states, _ = run.infer(bars.pixels)
     assert accuracy(bars, run) == 1
     assert (run.mixture.decode(types, states).round() == bars.pixels).float().mean() > 0.9

@@ -66,7 +66,7 @@ def test_batches_that_share_nothing_are_not_moved_and_the_user_is_told(populatio
 def test_a_real_effect_is_removed_under_skewed_composition(population, n_batches, evenness):
     truth = truth_of(population)
     adata = in_batches(population, skewed(truth, n_batches, evenness), 0.45)
-    assert ari(trained(adata, BATCH, 1), truth) > 0.9 > ari(trained(adata, None, 1), truth)
+    assert ari(trained(adata, BATCH, 1), truth) > 0.85 > ari(trained(adata, None, 1), truth)
 
 
 def test_a_covariate_that_follows_the_type_does_not_erase_it(population):

@@ -9,7 +9,6 @@ from torch import distributed
 from scvi_cplmix import _messages, _scvi
 from scvi_cplmix._nn import layers
 from scvi_cplmix._partition.neighbours import nearest_neighbours
-from scvi_cplmix._train.plan import Plan
 from scvi_cplmix._train.schedule import Schedule
 from tests.helpers import small, train, trained, untrained
 
@@ -74,13 +73,3 @@ def test_a_gpu_and_the_cpu_read_cells_alike():
         results.append([probabilities, model.get_state(), model.get_normalized_expression()])
     for on_gpu, on_cpu in zip(*results, strict=True):
         np.testing.assert_allclose(on_gpu, on_cpu, atol=2e-3)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_replayed_steps_learn_as_much_as_plain_ones(monkeypatch, adata):
-    losses = []
-    for can_replay in (True, False):
-        monkeypatch.setattr(Plan, "_can_replay", lambda _, answer=can_replay: answer)
-        losses.append(trained(adata, max_steps=150).history["augmenter_loss_train"].iloc[:, 0])
-    np.testing.assert_allclose(*losses, rtol=0.05)
-    assert losses[0].iloc[-1] < 0.95 * losses[0].iloc[0]

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -17,7 +16,6 @@ from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.progress import SCVI_NAMES
 from scvi_cplmix._nn.layers import N_PROCESSES
 from scvi_cplmix._seeding import reseed
-from scvi_cplmix._train.replay import recorded
 from scvi_cplmix._train.schedule import Schedule
 
 PATIENCE = 3
@@ -46,8 +44,6 @@ class Plan(LightningModule):
         self.after_epoch = after_epoch
         self.terms: dict[str, list[Tensor]] = defaultdict(list)
         self.watched: list[float] = []
-        self.replays: dict[bool, Callable[[], tuple[list[str], Tensor]]] | None = None
-        """The recorded step of the schedule's present phase, if steps can be recorded."""
         self._keep_weights()
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -71,7 +67,6 @@ class Plan(LightningModule):
         progress = self.schedule.progress
         reseed(hash((self.seed, progress.steps_done, self.global_rank)) % 2**32, self.device)
         self.schedule.to(self.device)
-        self.replays = {} if self._can_replay() else None
         self.bar = tqdm(
             desc="Training",
             initial=progress.steps_done,
@@ -82,29 +77,12 @@ class Plan(LightningModule):
 
     def training_step(self, *_: object) -> Tensor:
         """The loss of a minibatch, which the schedule draws from cells on the device."""
-        if self.replays is None:
-            context = copy_context()
-            context.run(N_PROCESSES.set, self.trainer.world_size)
-            loss, terms = context.run(self.schedule.step)
-        else:
-            if (phase := self.schedule.is_warming_up) not in self.replays:
-                self.replays = {phase: recorded(self._with_gradients, self._with_gradients)}
-            names, values = self.replays[phase]()
-            terms = dict(zip(names, values.clone(), strict=True))
-            loss = terms["loss"]
+        context = copy_context()
+        context.run(N_PROCESSES.set, self.trainer.world_size)
+        loss, terms = context.run(self.schedule.step)
         for name, term in terms.items():
             self.terms[name].append(term.detach())
         return loss
-
-    def optimizer_zero_grad(self, *arguments: Any) -> None:
-        """A replayed step has written its gradients already."""
-        if self.replays is None:
-            super().optimizer_zero_grad(*arguments)
-
-    def backward(self, loss: Tensor, *arguments: Any, **options: Any) -> None:
-        """So it needs no backward pass either."""
-        if self.replays is None:
-            super().backward(loss, *arguments, **options)
 
     def on_train_batch_end(self, *_: object) -> None:
         """Count the step."""
@@ -139,23 +117,6 @@ class Plan(LightningModule):
         if self.trainer.should_stop:
             self.schedule.progress.steps_planned = self.schedule.progress.steps_done
         self.bar.close()
-
-    def _can_replay(self) -> bool:
-        """Whether a step is plain work on one GPU. A graph prior draws its edges on the CPU."""
-        trainer = self.trainer
-        return (
-            self.device.type == "cuda"
-            and isinstance(trainer.strategy, SingleDeviceStrategy)
-            and (trainer.precision, trainer.accumulate_grad_batches) == ("32-true", 1)
-            and self.schedule.links is None
-            and not torch.is_anomaly_enabled()
-        )
-
-    def _with_gradients(self) -> tuple[list[str], Tensor]:
-        self.learned.zero_grad()
-        loss, terms = self.schedule.step()
-        loss.backward()
-        return list(terms), torch.stack(list(terms.values())).detach()
 
     def _has_converged(self, logged: dict[str, float]) -> bool:
         self.watched.append(logged.get("elbo_validation", logged["elbo_train"]))

@@ -93,7 +93,7 @@ def train(
                 )
         finally:
             reader.device = trainer.strategy.root_device
-            fitted.network.eval().to(reader.device).zero_grad()
+            fitted.network.eval().to(reader.device)
             deliver(fitted := run.conclude(fitted, schedule, reader))
     if trainer.is_global_zero:
         _report(fitted)

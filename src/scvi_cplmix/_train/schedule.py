@@ -60,11 +60,6 @@ class Schedule:
         self.teaching_weights = labels.bincount()[labels].float().pow(-RARITY_WEIGHT).cumsum(0)
         self.others: list[tuple[Schedule, Cells]] = []
 
-    @property
-    def is_warming_up(self) -> bool:
-        """Whether the arms still see the cells themselves, while the augmenter starts to learn."""
-        return self.progress.share_done < AUGMENTER_WARMUP
-
     def add(self, other: "Schedule", paired: Cells) -> None:
         """Train another modality's arms too. `paired` are its cells in this one's features."""
         self.others.append((other, paired))
@@ -149,7 +144,7 @@ class Schedule:
         if self.mixture.recipe.augmenter == "walk":
             ends = random_walk(self.neighbours, rows.repeat(n_arms))
             return self.cells.type_features[ends.view(n_arms, -1)]
-        if self.is_warming_up:
+        if self.progress.share_done < AUGMENTER_WARMUP:
             return features.expand(n_arms, -1, -1)
         return self.mixture.augmenter.sample(features, n_arms)
 
