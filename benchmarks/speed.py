@@ -36,7 +36,6 @@ N_RARE = 100
 REFUSED = {"get_anndata_manager", "get_from_registry"}
 METHODS: dict[str, Callable[[Task], np.ndarray]] = {
     "cplmix": lambda task: codes(task.trained()),
-    "paper": lambda task: codes(task.trained({"max_epochs": 100}, recipe="paper", n_types=8)),
     "scranpy": lambda task: baselines.scranpy_clusters(task.adata),
 }
 
@@ -70,7 +69,6 @@ def jobs(options: Namespace) -> list[Job]:
     """Each job with the methods that it is compared with."""
     methods_of = {name: ["cplmix", "scranpy"] for name in (*REAL, *ATLASES)} | {
         "atlas_1000k": ["cplmix"],
-        "pbmc4k": ["paper"],
     }
     selected = task_grid(options, methods_of | {name: ["cplmix"] for name in CALLS})
     for name in {job.dataset for job in selected} & set(ATLASES):

@@ -160,6 +160,14 @@ class CascadeVAE(BaselineVAE):
     high_beta, low_beta, crowding, warmup, cascade = 10.0, 2.0, 1e-3, 0.3, 0.45
     weight_decay = 4e-5
 
+    @classmethod
+    def for_cells(cls, n_genes: int, n_types: int) -> Self:
+        """With no warm-up, after which the state would hold the types, as it does on digits."""
+        vae = super().for_cells(n_genes, n_types)
+        vae.warmup, vae.low_beta, vae.crowding = 0.0, vae.high_beta, 1.0
+        vae.batch_size = BaselineVAE.batch_size
+        return vae
+
     def betas(self) -> Tensor:
         """The weight of each dimension's divergence."""
         turns = torch.arange(self.n_states, device=self.share_done.device) / self.n_states
