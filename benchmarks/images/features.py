@@ -7,6 +7,7 @@ from sklearn.cluster import MiniBatchKMeans
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, conv2d, normalize, unfold
 
+from benchmarks.images.geometry import square
 from scvi_cplmix._features.modality import WHITENING
 from scvi_cplmix._partition import evidence, partition
 from scvi_cplmix._partition.merging import RULE
@@ -46,25 +47,21 @@ def learned_embedding(pixels: Tensor, n_types: int) -> Embed:
     A fine grid keeps where a stroke lies, and a coarse one forgets it.
     """
     sample, filters = pixels[:N_FITTING_IMAGES], _filters(pixels)
-    maps, trials = _responses(sample, filters, max(GRIDS)), []
+    maps, trials = _responses(sample, filters), []
     for grid in GRIDS:
-        components = principal_components(_pooled(maps, grid), N_COMPONENTS, WHITENING)
-        features = components(_pooled(maps, grid))
+        pooled = _pooled(maps, grid)
+        components = principal_components(pooled, N_COMPONENTS, WHITENING)
+        features = components(pooled)
         neighbours = nearest_neighbours(features, evidence.N_CANDIDATES)
         agreement = consensus(features, neighbours, n_types, evidence.N_FOLDS).repeats.mean()
         trials.append((agreement, grid, components))
     _, grid, components = max(trials)
-    return lambda images: components(_pooled(_responses(images, filters, max(GRIDS)), grid))
-
-
-def _square(pixels: Tensor) -> Tensor:
-    side = round(pixels.shape[1] ** 0.5)
-    return pixels.view(-1, 1, side, side)
+    return lambda images: components(_pooled(_responses(images, filters), grid))
 
 
 def _filters(pixels: Tensor) -> Tensor:
     """The k-means centres of patches (Coates et al. 2011)."""
-    patches = unfold(_square(pixels[:500]), PATCH, stride=2).mT.flatten(0, 1)
+    patches = unfold(square(pixels[:500])[:, None], PATCH, stride=2).mT.flatten(0, 1)
     patches = patches - patches.mean(1, keepdim=True)
     patches = normalize(patches[patches.std(1) > 0.2], dim=1).cpu().numpy()
     centres = MiniBatchKMeans(N_FILTERS, random_state=0).fit(patches).cluster_centers_
@@ -72,12 +69,13 @@ def _filters(pixels: Tensor) -> Tensor:
     return filters.to(pixels.device, memory_format=torch.channels_last)
 
 
-def _responses(pixels: Tensor, filters: Tensor, grid: int) -> Tensor:
-    """Each place keeps its strongest responses, and they are averaged on the grid."""
+def _responses(pixels: Tensor, filters: Tensor) -> Tensor:
+    """Each place keeps its strongest responses, and they are averaged on the finest grid."""
+    grid = max(GRIDS)
     result = pixels.new_empty(len(pixels), len(filters), grid, grid)
     chunk = max(PIXELS_PER_CHUNK // pixels.shape[1], 1) * (64 if pixels.is_cuda else 1)
     for part, out in zip(pixels.split(chunk), result.split(chunk), strict=True):
-        maps = conv2d(_square(part), filters, padding=PATCH // 2)
+        maps = conv2d(square(part)[:, None], filters, padding=PATCH // 2)
         out[:] = adaptive_avg_pool2d(maps.sub_(maps.amax(1, keepdim=True) / 2).relu_(), grid)
     return result
 

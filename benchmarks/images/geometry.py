@@ -7,14 +7,15 @@ from torch.nn.functional import affine_grid, grid_sample
 INK = 0.5
 
 
-def _square(pixels: Tensor) -> Tensor:
+def square(pixels: Tensor) -> Tensor:
+    """Flat images, as rows by columns."""
     side = round(pixels.shape[1] ** 0.5)
     return pixels.view(-1, side, side)
 
 
 def _moments(pixels: Tensor) -> tuple[Tensor, Tensor]:
     """The centre of mass and the covariance of the ink, with the image spanning −1 to 1."""
-    side = _square(pixels).shape[1]
+    side = square(pixels).shape[1]
     axis = (torch.arange(side) + 0.5) * 2 / side - 1
     points = torch.cartesian_prod(axis, axis).flip(1)
     mass = pixels / pixels.sum(1, keepdim=True)
@@ -31,7 +32,7 @@ def angles(pixels: Tensor) -> Tensor:
 
 def upright(pixels: Tensor) -> Tensor:
     """The images, centred, and turned so that their principal axis is vertical."""
-    angle, images = angles(pixels), _square(pixels)[:, None]
+    angle, images = angles(pixels), square(pixels)[:, None]
     turn = torch.stack([angle.cos(), angle.sin(), -angle.sin(), angle.cos()], 1)
     transform = torch.cat([turn.view(-1, 2, 2), _moments(pixels)[0][:, :, None]], 2)
     grid = affine_grid(transform, list(images.shape), align_corners=False)
@@ -40,4 +41,4 @@ def upright(pixels: Tensor) -> Tensor:
 
 def widths(pixels: Tensor) -> Tensor:
     """The share of columns that hold ink once the image is upright."""
-    return (_square(upright(pixels)) > INK).any(1).float().mean(1)
+    return (square(upright(pixels)) > INK).any(1).float().mean(1)

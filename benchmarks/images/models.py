@@ -21,6 +21,8 @@ from scvi_cplmix._partition.evidence import N_CANDIDATES
 from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._train.schedule import Schedule
 
+N_TRAINED_ARMS = 2
+"""Decoding pixels is slow, so fewer of the default recipe's arms train than give evidence."""
 SECTION_J = replace(RECIPES["paper"], temperature=0.67, batch_size=256, learning_rate=1e-4)
 
 
@@ -39,18 +41,15 @@ class Run(NamedTuple):
         return self
 
 
-def default_recipe(images: Images, n_steps: int, n_arms: int = 2, **changes: Any) -> Run:
+def default_recipe(images: Images, n_steps: int, **changes: Any) -> Run:
     """The default recipe, with a convolutional embedding where cells have principal components."""
     embed = features.learned_embedding(images.pixels, images.n_types)
     cells = Cells.plain(embedded := embed(images.pixels), images.pixels)
     recipe, width = replace(RECIPES["default"], **changes), embedded.shape[1]
     neighbours = nearest_neighbours(embedded, N_CANDIDATES)
-    # Decoding pixels is slow, so fewer arms train than give evidence.
-    found = features.consensus(
-        embedded, neighbours, images.n_types, recipe.n_arms if n_arms > 1 else 1
-    )
-    mixture = Mixture(GuidedArms(n_arms, images, width), NeighbourAugmenter(width), recipe)
-    targets = torch.from_numpy(found.targets[:n_arms])
+    found = features.consensus(embedded, neighbours, images.n_types, recipe.n_arms)
+    mixture = Mixture(GuidedArms(N_TRAINED_ARMS, images, width), NeighbourAugmenter(width), recipe)
+    targets = torch.from_numpy(found.targets[:N_TRAINED_ARMS])
     mixture.initialise(Cells.plain(embedded.cpu()), torch.from_numpy(found.types), targets)
     return _run(mixture, cells, n_steps, embed, neighbours, targets)
 

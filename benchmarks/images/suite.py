@@ -114,7 +114,7 @@ def watched(method: Method, images: data.Images, effort: float) -> dict[str, flo
         seconds += stage[1]
         found = score_partition(some.labels, run.infer(some.pixels)[0])
         scores |= {f"seconds_at_{stage[0]}": seconds, f"accuracy_at_{stage[0]}": found["accuracy"]}
-    if images.draw is not None:
+    if images.are_sprites:
         scores["disentanglement"] = disentanglement(run, images.draw)
     return (
         score_partition(images.labels, run.infer(images.pixels)[0]) | {"seconds": seconds} | scores

@@ -1097,7 +1097,7 @@ class CplMixVI(BaseModelClass):
         pprint(self.registry_["setup_args"], sort_dicts=False)
 
     def to_device(self, device: str | int | torch.device) -> None:
-        """Move the arms and the augmenter. Counts become features on the CPU, next to the file."""
+        """Move the arms and the augmenter. Counts are then worked on there too."""
         self._fitted.network.to(torch.device(device))
 
     @classmethod

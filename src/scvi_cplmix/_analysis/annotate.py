@@ -35,7 +35,7 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
     adata = reader.dataset.source
     if adata.isbacked and adata.is_view:
         raise InputError("A view of a file cannot take results. Call `.to_memory()` on it.")
-    candidates = unknown.find(fitted, reader, unknown.sample(reader))
+    candidates = unknown.find(fitted, reader, *unknown.sample(reader))
     infer = partial(_annotation, fitted, reader, candidates)
     _, (leaves, runner_up, candidate, scores, embedding, posterior) = per_cell_with_counts(
         fitted, reader, None, infer, partial(_without_rna, fitted)

@@ -35,11 +35,11 @@ def expression(
 
 def beside_cells(fitted: Fitted, reader: CellReader, seed: int) -> tuple[AnnData, AnnData]:
     """The type features of the cells, and of one copy of each."""
-    group = fitted.types.default.of_leaf
+    level = fitted.types.default
 
     def infer(cells: Cells) -> list[Tensor]:
         sides = cells, _copies(fitted, cells)
-        types = [group[fitted.leaves(side)] for side in sides]
+        types = [fitted.groups(side, level) for side in sides]
         return [torch.stack([side.type_features for side in sides], 1), torch.stack(types, 1)]
 
     with seeded(seed, fitted.device):

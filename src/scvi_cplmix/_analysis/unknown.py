@@ -63,13 +63,14 @@ def _features(cells: Cells, local: Tensor) -> Tensor:
     return torch.cat([direction(cells.type_features), local], 1)
 
 
-def sample(reader: CellReader) -> Sample:
-    """The cells among which new types are sought."""
-    return reader.sample(reader.dataset.sample_rows(MAX_CELLS))
+def sample(reader: CellReader) -> tuple[Sample, Tensor]:
+    """The cells among which new types are sought, and their expression."""
+    found = reader.sample(reader.dataset.sample_rows(MAX_CELLS))
+    return found, reader.expression(found.cells, dense(found.counts, reader.device))
 
 
 @seeded(0)
-def find(fitted: Fitted, reader: CellReader, sample: Sample) -> Candidates:
+def find(fitted: Fitted, reader: CellReader, sample: Sample, expression: Tensor) -> Candidates:
     """Cluster a :func:`sample` of the reader's cells, and judge each cluster."""
     rna, (rows, counts, cells, _) = fitted.network.rna, sample
     if len(rows) < MIN_TYPE_SIZE:
@@ -79,7 +80,6 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample) -> Candidates:
             torch.zeros(1),
             torch.tensor([NO_TYPE]),
         )
-    expression = reader.expression(cells, dense(counts, reader.device))
     axes = local_axes(counts, expression)
     features = balanced(cells.type_features, local := expression @ axes)
     clusters = torch.from_numpy(

@@ -54,7 +54,7 @@ class Companion(nn.Module):
 
 
 class Network(nn.Module):
-    """Counts become features in `rna`, on the CPU, and `mixture` reads them."""
+    """Counts become features in `rna`, and `mixture` reads them."""
 
     def __init__(self, schema: Schema, settings: Settings):
         super().__init__()
@@ -106,7 +106,7 @@ class Network(nn.Module):
             buffer.resize_as_(weights[name])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Behind `to`, `cuda` and `cpu`. The features stay on the CPU, where counts are read."""
+        """Behind `to`, `cuda` and `cpu`. The features' weights stay on the CPU."""
         for part in (self.mixture, self.graph_prior, *(other.mixture for other in self.others())):
             if part is not None:
                 part._apply(fn, recurse)

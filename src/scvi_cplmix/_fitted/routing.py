@@ -72,7 +72,9 @@ class Routing:
     def leaves(self, of_categories: Tensor, cells: Cells) -> Tensor:
         """The leaf of each cell."""
         leaves = self.entries[self.weights(of_categories).argmax(1)]
-        features = division_features(cells) if self.divisions else cells.local
+        if not self.divisions:
+            return leaves
+        features = division_features(cells)
         for division in self.divisions:
             rows = torch.isin(leaves, division.sources).nonzero()[:, 0]
             leaves[rows] = division.targets[division.logits(features[rows]).argmax(1)]

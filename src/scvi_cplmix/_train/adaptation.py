@@ -13,7 +13,6 @@ from torch import Tensor
 
 from scvi_cplmix._analysis import unknown
 from scvi_cplmix._config import MAX_COVARIATE_COLUMNS, MIN_TYPE_SIZE
-from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.catalogue import NO_TYPE, distinct
 from scvi_cplmix._fitted.fitted import Fitted
@@ -37,9 +36,9 @@ def offshoot(fitted: Fitted) -> Fitted:
 def adapt(reference: Fitted, reader: CellReader) -> Fitted:
     """The reference, with what the reader's cells add to it."""
     fitted = offshoot(replace(reference, network=deepcopy(reference.network)))
-    _, counts, cells, _ = sample = unknown.sample(reader)
-    candidates = unknown.find(reference, reader, sample)
-    expression = reader.expression(cells, dense(counts, reader.device))
+    sample, expression = unknown.sample(reader)
+    candidates = unknown.find(reference, reader, sample, expression)
+    counts, cells = sample.counts, sample.cells
     groups, before = candidates.of(cells, expression), reference.leaves(cells)
     groups[reference.types.default.of_leaf[before] == NO_TYPE] = NO_TYPE
     for group in groups[groups != NO_TYPE].unique():

@@ -188,14 +188,11 @@ def _prepare(
 
 def _usual_steps(schedule: Schedule) -> int:
     """One pass over the cells, within bounds. By then a guided start's labels have settled."""
-    recipe, one_pass = schedule.mixture.recipe, schedule.cells.n_cells // schedule.batch_size
-    is_quick = recipe.guided and schedule.graph_prior is None
-    n_steps = recipe.n_steps or (
-        min(max(one_pass, MIN_STEPS), MAX_STEPS) if is_quick else MAX_STEPS
-    )
-    return n_steps * (
-        PAIRWISE_EFFORT if isinstance(schedule.graph_prior, PairwiseStatePrior) else 1
-    )
+    recipe, prior, n_steps = schedule.mixture.recipe, schedule.graph_prior, MAX_STEPS
+    if recipe.guided and prior is None:
+        n_steps = min(max(schedule.cells.n_cells // schedule.batch_size, MIN_STEPS), MAX_STEPS)
+    effort = PAIRWISE_EFFORT if isinstance(prior, PairwiseStatePrior) else 1
+    return effort * (recipe.n_steps or n_steps)
 
 
 def _one_thread_pool() -> AbstractContextManager[Any]:
