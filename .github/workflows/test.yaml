@@ -12,8 +12,7 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
+        env:
+          UV_TORCH_BACKEND: cpu # the runner has no room for two CUDA builds
