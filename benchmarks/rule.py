@@ -50,7 +50,7 @@ def _case(task: Task, weight: float, half: str | None) -> Case:
     CplMixVI.setup_anndata(task.adata, batch_key=task.batch_key)
     dataset, schema = setup.recall(task.adata)
     settings = Settings.chosen(None, None, None, None, "default", None, 0)
-    reader = Fitted.untrained(schema, settings).reader(dataset)
+    reader = Fitted.untrained(schema, settings, dataset).reader(dataset)
     with seeded(100):
         sample = start.fit_features(reader, reader.training_rows(), settings)
         candidates = nearest_neighbours(sample.cells.type_features, evidence.N_CANDIDATES)

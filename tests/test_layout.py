@@ -10,7 +10,7 @@ import scvi_cplmix
 ROOT = Path(scvi_cplmix.__file__).parent
 ORDER = [
     "_messages", "_seeding", "_config", "_data", "_features", "_partition", "_nn", "_graph",
-    "_fitted", "_scvi", "_migrations", "_saving", "_analysis", "_train", "_model", "datasets", "pl",
+    "_fitted", "_scvi", "_io", "_analysis", "_train", "_model", "datasets", "pl",
 ]  # fmt: skip
 
 

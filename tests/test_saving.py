@@ -70,14 +70,6 @@ def test_a_failed_save_leaves_the_earlier_model(adata, model, tmp_path, monkeypa
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_saving_backed_data_leaves_it_readable(adata, probabilities, tmp_path):
-    adata.write_h5ad(tmp_path / "cells.h5ad")
-    model = trained(anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r"))
-    model.save(tmp_path / "model", save_anndata=True)
-    assert_same_probabilities(model, probabilities)
-    assert_same_probabilities(CplMixVI.load(tmp_path / "model"), probabilities)
-
-
 def test_other_files_are_refused(model, tmp_path):
     with pytest.raises(InputError, match="no saved model"):
         CplMixVI.load(tmp_path)

@@ -10,16 +10,20 @@ if TYPE_CHECKING:
     from scvi_cplmix import datasets, pl
     from scvi_cplmix._model import CplMixVI
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["RECIPES", "CplMixVI", "InputError", "Recipe", "datasets", "pl"]
 
 
 def __getattr__(name: str) -> object:
     # On first use, so that importing the package loads neither scvi-tools nor scanpy.
-    if name == "CplMixVI":
-        return import_module("scvi_cplmix._model").CplMixVI
-    if name in ("datasets", "pl"):
-        return import_module(f"scvi_cplmix.{name}")
+    try:
+        if name == "CplMixVI":
+            return import_module("scvi_cplmix._model").CplMixVI
+        if name in ("datasets", "pl"):
+            return import_module(f"scvi_cplmix.{name}")
+    except AttributeError as error:
+        # Python would report it as a missing name, and hide the library that is at fault.
+        raise ImportError(f"A library that scvi_cplmix needs failed to load: {error}") from error
     raise AttributeError(f"module 'scvi_cplmix' has no attribute {name!r}")
 
 

@@ -1,21 +1,19 @@
 """`CplMixVI`: the signatures and their documentation. The work is done in the folders."""
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 from os import PathLike
-from pathlib import Path
 from pprint import pprint
 from typing import Any, Literal, NoReturn, Self, overload
 
 import numpy as np
 import pandas as pd
 import torch
-from anndata import AnnData, read_h5ad
+from anndata import AnnData
 from mudata import MuData
 from numpy.typing import ArrayLike
 from scvi.model.base import BaseModelClass
 
-from scvi_cplmix import _saving, _scvi
+from scvi_cplmix import _scvi
 from scvi_cplmix._analysis import (
     annotate,
     axes,
@@ -36,11 +34,12 @@ from scvi_cplmix._analysis import (
 from scvi_cplmix._analysis.counts import Batches
 from scvi_cplmix._config import Recipe, Settings
 from scvi_cplmix._data import setup
-from scvi_cplmix._data.covariates import Covariates, Keys
+from scvi_cplmix._data.covariates import Keys
 from scvi_cplmix._data.dataset import Dataset
-from scvi_cplmix._data.schema import require_anndata
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._io import pickling
+from scvi_cplmix._io.folder import Folder
 from scvi_cplmix._messages import InputError
 from scvi_cplmix._train import adaptation, run, splitting
 from scvi_cplmix._train.options import Options
@@ -100,7 +99,7 @@ class CplMixVI(BaseModelClass):
     ):
         dataset, schema = setup.recall(adata)
         settings = Settings.chosen(n_types, max_types, n_arms, n_states, recipe, graph_prior, seed)
-        self._start(Fitted.untrained(schema, settings), dataset)
+        self._start(Fitted.untrained(schema, settings, dataset), dataset)
 
     @classmethod
     def setup_anndata(
@@ -152,24 +151,19 @@ class CplMixVI(BaseModelClass):
             The column of `obs` that names the biological replicate: the unit of every test.
         labels_key, unlabeled_category
             A column of `obs` with the types that you know, and its value for all other cells.
-            Missing values count as unlabelled too. Unlabelled cells may still form new types.
+            Missing values and words such as ``"NA"`` or ``"unknown"`` count as unlabelled too.
+            Unlabelled cells may still form new types.
 
         Examples
         --------
         >>> CplMixVI.setup_anndata(adata, batch_key="donor", state_covariate_keys="condition")
         """
-        require_anndata(adata)
-        setup.forget(adata)
-        covariates = Covariates.learn(
+        setup.remember_anndata(
             adata,
-            batch_key,
-            categorical_covariate_keys,
-            continuous_covariate_keys,
-            state_covariate_keys,
-        )
-        setup.remember(
-            adata,
-            covariates,
+            batch_key=batch_key,
+            categorical_covariate_keys=categorical_covariate_keys,
+            continuous_covariate_keys=continuous_covariate_keys,
+            state_covariate_keys=state_covariate_keys,
             layer=layer,
             use_raw=use_raw,
             units=units,
@@ -198,23 +192,21 @@ class CplMixVI(BaseModelClass):
         mdata
             It is not changed. All methods take such a MuData in place of an AnnData.
         modality_keys
-            From a modality to its kind. By default all are used, and names such as ``"prot"``,
-            ``"adt"`` or ``"atac"`` tell their kinds.
+            From a modality to its kind. By default names such as ``"prot"``, ``"adt"`` or
+            ``"atac"`` tell their kinds, and hashtags and modalities with no features are left out.
         rna_key
             The RNA's modality. By default ``"rna"`` or ``"gex"``.
         layer
             The layer to read, in each modality that has it.
         options
-            The other arguments of :meth:`setup_anndata`. Columns are sought in ``mdata.obs``, and
-            then in each modality's.
+            The other arguments of :meth:`setup_anndata`. Columns and graphs are sought in the
+            MuData, and then in each modality. ``"rna:batch"`` names one modality's own.
 
         Examples
         --------
         >>> CplMixVI.setup_mudata(mdata, batch_key="donor")
         """
-        setup.remember_mudata(
-            mdata, rna_key, modality_keys, layer, partial(cls.setup_anndata, **options)
-        )
+        setup.remember_mudata(mdata, rna_key, modality_keys, layer, **options)
 
     def train(
         self,
@@ -386,7 +378,7 @@ class CplMixVI(BaseModelClass):
         --------
         >>> model.rename_types({"0": "T cell", "3": "T cell", "1": "L2/3 IT"})
         """
-        self._adopt(editing.renamed(self._fitted, names))
+        self._adopt(editing.renamed(self._fitted, names).revised())
 
     def split_type(self, name: str, n_types: int | None = None) -> pd.DataFrame:
         """Look again inside one type, with genes and components chosen there, and divide it.
@@ -411,7 +403,7 @@ class CplMixVI(BaseModelClass):
         >>> model.split_type("T cell")
         """
         edited, parts = splitting.split(self._fitted, self._read(None), name, n_types)
-        self._adopt(edited)
+        self._adopt(edited.revised())
         return parts
 
     def drop_types(self, names: str | Iterable[str]) -> None:
@@ -423,7 +415,7 @@ class CplMixVI(BaseModelClass):
         --------
         >>> model.drop_types(model.get_type_report().query("doublet").index)
         """
-        self._adopt(editing.without(self._fitted, names))
+        self._adopt(editing.without(self._fitted, names).revised())
 
     def name_types(self, markers: Mapping[str, Iterable[str] | str]) -> pd.DataFrame:
         """Name the types that clearly match some markers. Those that you named stay as they are.
@@ -444,7 +436,7 @@ class CplMixVI(BaseModelClass):
         >>> model.name_types({"B cell": ["MS4A1", "CD79A"], "NK cell": ["GNLY", "NKG7"]})
         """
         edited, evidence = naming.by_markers(self._fitted, self._read(None), markers)
-        self._adopt(edited)
+        self._adopt(edited.revised())
         return evidence
 
     def get_taxonomy(self) -> np.ndarray:
@@ -1020,27 +1012,21 @@ class CplMixVI(BaseModelClass):
         prefix
             Put before the file names.
         overwrite
-            Allow a folder that exists.
+            Allow a folder that is not empty.
         save_anndata
-            Also write the model's data, as ``adata.h5ad``.
+            Also write the model's data, as ``adata.h5ad`` or ``mdata.h5mu``.
         save_kwargs
             Passed to :func:`torch.save`.
         anndata_write_kwargs
-            Passed to :meth:`anndata.AnnData.write_h5ad`.
+            Passed to :meth:`anndata.AnnData.write_h5ad`, or to a MuData's `write_h5mu`.
 
         Examples
         --------
         >>> model.save("pbmc_model", overwrite=True)
         """
-        adata = self._data(None).adata if save_anndata else None
-        _saving.save(
-            self._fitted,
-            Path(dir_path),
-            prefix or "",
-            overwrite,
-            adata,
-            anndata_write_kwargs,
-            save_kwargs or {},
+        data = self._data(None).source.data if save_anndata else None
+        Folder(dir_path, prefix).save(
+            self._fitted, overwrite, data, anndata_write_kwargs, save_kwargs or {}
         )
 
     @classmethod
@@ -1070,11 +1056,10 @@ class CplMixVI(BaseModelClass):
         --------
         >>> model = CplMixVI.load("pbmc_model", adata)
         """
-        fitted, data_path = _saving.load(Path(dir_path), prefix or "")
+        folder = Folder(dir_path, prefix)
+        fitted, adata = folder.model_and_data() if adata is None else (folder.model(), adata)
         model = cls._of(fitted)
         model.to_device(_scvi.device(accelerator, device))
-        if adata is None and data_path is not None:
-            adata = read_h5ad(data_path)
         if adata is not None and adata is not False:
             model.adata = adata
         return model
@@ -1082,11 +1067,11 @@ class CplMixVI(BaseModelClass):
     @property
     def adata(self) -> AnnData | None:
         """The data that methods read when they are given none."""
-        return None if self._dataset is None else self._dataset.source
+        return None if self._dataset is None else self._dataset.source.data
 
     @adata.setter
     def adata(self, adata: AnnData) -> None:
-        self._dataset = self._fitted.schema.read(adata)
+        self._dataset = self._fitted.dataset(adata)
 
     def get_var_names(self, legacy_mudata_format: bool = False) -> list[str]:
         """The genes that the model reads."""
@@ -1129,8 +1114,10 @@ class CplMixVI(BaseModelClass):
         >>> updated = CplMixVI.load_query_data(query, "reference")
         >>> updated.train()
         """
-        is_model = isinstance(reference_model, CplMixVI)
-        fitted = reference_model._fitted if is_model else _saving.load(Path(reference_model), "")[0]  # type: ignore[union-attr]
+        if isinstance(reference_model, CplMixVI):
+            fitted = reference_model._fitted
+        else:
+            fitted = Folder(reference_model).model()
         model = cls._of(adaptation.offshoot(fitted))
         model.adata = adata
         return model
@@ -1138,7 +1125,7 @@ class CplMixVI(BaseModelClass):
     @staticmethod
     def load_registry(dir_path: str | PathLike[str], prefix: str | None = None) -> dict[str, Any]:
         """The setup of a saved model, in scvi-tools' terms."""
-        return _scvi.registry(_saving.load(Path(dir_path), prefix or "")[0].schema)
+        return _scvi.registry(Folder(dir_path, prefix).model().schema)
 
     @staticmethod
     def view_setup_args(dir_path: str | PathLike[str], prefix: str | None = None) -> None:
@@ -1178,7 +1165,7 @@ class CplMixVI(BaseModelClass):
 
     def _data(self, adata: AnnData | None) -> Dataset:
         if adata is not None and adata is not self.adata:
-            return self._fitted.schema.read(adata)
+            return self._fitted.dataset(adata)
         if self._dataset is None:
             raise InputError(
                 "This model was loaded without data. Give it some with `model.adata = adata`, "
@@ -1186,3 +1173,9 @@ class CplMixVI(BaseModelClass):
             )
         self._dataset.require_unchanged()
         return self._dataset
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_dataset": pickling.packed(self._dataset)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _dataset=pickling.unpacked(state["_dataset"]))

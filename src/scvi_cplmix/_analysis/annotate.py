@@ -32,7 +32,7 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
     if not isinstance(key, str) or not key or "/" in key or key in ("_index", "pca", "umap"):
         raise InputError(f"`key_added` must be a name of its own with no '/', not {key!r}.")
     types = fitted.types
-    adata = reader.dataset.source
+    adata = reader.dataset.source.data
     if adata.isbacked and adata.is_view:
         raise InputError("A view of a file cannot take results. Call `.to_memory()` on it.")
     candidates = unknown.find(fitted, reader, *unknown.sample(reader))

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from scvi_cplmix._data.covariates import Covariates, categories, obs_column
+from scvi_cplmix._data.covariates import Covariates, categories
 from scvi_cplmix._data.dataset import Dataset
 from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._messages import InputError, examples, warn
@@ -27,13 +27,13 @@ class Samples(NamedTuple):
         cls, dataset: Dataset, sample_key: str | None, groups: pd.Categorical, paired_by: str | None
     ) -> "Samples":
         """From each cell's group. Cells without one get the unit -1."""
-        adata = dataset.adata
+        source = dataset.source
         samples = (
             np.zeros(len(groups), int)
             if sample_key is None
-            else categories(adata, sample_key).codes
+            else categories(source, sample_key).codes
         )
-        pairs = samples if paired_by is None else categories(adata, paired_by).codes
+        pairs = samples if paired_by is None else categories(source, paired_by).codes
         cells = pd.DataFrame({"sample": samples, "group": groups, "pair": pairs})
         units = cells.groupby(["sample", "group"], observed=True)
         table = (
@@ -54,8 +54,8 @@ class Samples(NamedTuple):
 def groups_of(dataset: Dataset, groupby: str, reference: object) -> pd.Categorical:
     """A column of `obs`, with the reference first: by default its first category."""
     stored, groups = (
-        pd.Categorical(obs_column(dataset.adata, groupby)),
-        categories(dataset.adata, groupby),
+        pd.Categorical(dataset.source.column(groupby)),
+        categories(dataset.source, groupby),
     )
     order = [str(level) for level in stored.remove_unused_categories().categories]
     first = order[0] if reference is None else str(reference)
@@ -72,11 +72,11 @@ def telling_covariates(
 ) -> list[str]:
     """The model's categorical covariates from which a cell's group can be told."""
     known = pd.Series(groups.codes).where(groups.codes >= 0)
-    present = [key for key in covariates.levels if key in dataset.adata.obs.columns]
+    present = [key for key in covariates.levels if key in dataset.source.column_names]
     return [
         key
         for key in present
-        if (known.groupby(categories(dataset.adata, key).codes).nunique() <= 1).all()
+        if (known.groupby(categories(dataset.source, key).codes).nunique() <= 1).all()
     ]
 
 
@@ -86,7 +86,7 @@ def warn_if_batch_is_group(
     """Say so if each group is a batch of its own. Batches that are replicates are no such case."""
     key = schema.covariates.batch_key
     if key in telling_covariates(dataset, schema.covariates, groups) and len(
-        categories(dataset.adata, key).categories
+        categories(dataset.source, key).categories
     ) <= len(groups.categories):
         warn(
             f"Each group of {groupby!r} is one batch of {key!r}, so a difference between the "

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from scipy import sparse
 
 from scvi_cplmix._config import MAX_COVARIATE_COLUMNS
-from scvi_cplmix._messages import InputError, examples
+from scvi_cplmix._data.source import Source
+from scvi_cplmix._messages import InputError, examples, warn
 
 Keys = str | Iterable[str] | None
+MISSING_AS_TEXT = ("", "na", "n/a", "nan", "<na>")
 
 
 class Design(NamedTuple):
@@ -47,7 +48,7 @@ class Covariates:
 
     @classmethod
     def learn(
-        cls, adata: AnnData, batch_key: str | None, categorical: Keys, continuous: Keys, state: Keys
+        cls, source: Source, batch_key: str | None, categorical: Keys, continuous: Keys, state: Keys
     ) -> "Covariates":
         """Check the named columns, and note their levels and scales."""
         if not isinstance(batch_key, str | None):
@@ -57,11 +58,13 @@ class Covariates:
         categorical, continuous = as_list(batch_key) + as_list(categorical), as_list(continuous)
         for key in as_list(state):
             if key not in categorical + continuous:
-                is_float = pd.api.types.is_float_dtype(_column(adata, key))
+                is_float = pd.api.types.is_float_dtype(_column(source, key))
                 (continuous if is_float else categorical).append(key)
-        levels = {key: sorted(categories(adata, key).categories) for key in categorical}
-        values = {key: _numbers(adata, key) for key in continuous}
-        moments = {key: [float(x.mean()), float(x.std()) or 1.0] for key, x in values.items()}
+        levels = {key: sorted(categories(source, key).categories) for key in categorical}
+        values = {key: _numbers(source, key) for key in continuous}
+        moments = {
+            key: [float(np.nanmean(x)), float(np.nanstd(x)) or 1.0] for key, x in values.items()
+        }
         covariates = cls(batch_key, levels, moments, as_list(state))
         if len(covariates.kept) > MAX_COVARIATE_COLUMNS:
             raise InputError(
@@ -87,29 +90,30 @@ class Covariates:
         owners = [key for key, levels in self.levels.items() for _ in levels] + list(self.moments)
         return np.array([key in self.state_keys for key in owners], bool)
 
-    def batches(self, adata: AnnData) -> pd.Categorical | None:
+    def batches(self, source: Source) -> pd.Categorical | None:
         """Each cell's batch, if there are batches."""
-        if self.batch_key is None or self.batch_key not in adata.obs.columns:
+        if self.batch_key is None or self.batch_key not in source.column_names:
             return None
-        return categories(adata, self.batch_key)
+        return categories(source, self.batch_key)
 
-    def design(self, adata: AnnData) -> Design:
+    def design(self, source: Source) -> Design:
         """The covariates of any cells. Without the batch column, they count as one new batch."""
-        n_cells = adata.n_obs
+        n_cells = len(source.names)
         blocks, new_levels = [sparse.csr_array((n_cells, 0))], [np.full(n_cells, -1)]
         for key, levels in self.levels.items():
-            if key == self.batch_key and key not in adata.obs.columns:
+            if key == self.batch_key and key not in source.column_names:
                 codes, known = np.zeros(n_cells, int), np.full(n_cells, -1)
             else:
-                column = categories(adata, key)
+                column = categories(source, key)
                 codes = column.codes
-                known = pd.Index(levels).get_indexer(column.categories)[codes]
+                known = np.append(pd.Index(levels).get_indexer(column.categories), -1)[codes]
             rows = np.flatnonzero(known >= 0)
             entries = np.ones(len(rows)), (rows, known[rows])
             blocks.append(sparse.csr_array(entries, shape=(n_cells, len(levels))))
             new_levels.append(np.where(known < 0, codes, -1))
         for key, (mean, spread) in self.moments.items():
-            blocks.append(sparse.csr_array((_numbers(adata, key)[:, None] - mean) / spread))
+            scaled = (_numbers(source, key) - mean) / spread
+            blocks.append(sparse.csr_array(np.nan_to_num(scaled)[:, None]))
         combinations = np.column_stack(new_levels)
         is_new = (combinations >= 0).any(1)
         unseen = np.full(n_cells, -1)
@@ -124,49 +128,46 @@ def as_list(keys: Keys) -> list[str]:
     return [keys] if isinstance(keys, str) else list(keys)
 
 
-def categories(adata: AnnData, key: str) -> pd.Categorical:
+def categories(source: Source, key: str) -> pd.Categorical:
     """A categorical column as text, so that levels match however they were stored."""
-    column = _column(adata, key)
+    column = _column(source, key)
     if pd.api.types.is_float_dtype(column):
         raise InputError(
             f"adata.obs[{key!r}] holds floats, which cannot be batches or categories. Convert it "
             "with `.astype('category')`, or set it up as a continuous covariate."
         )
     stored = pd.Categorical(column).remove_unused_categories()
-    return pd.Categorical(
-        np.array([str(level) for level in stored.categories], object)[stored.codes]
-    )
+    levels = [str(level) for level in stored.categories]
+    if blanks := [level for level in levels if level.strip().lower() in MISSING_AS_TEXT]:
+        warn(
+            f"adata.obs[{key!r}] holds {examples(blanks)}, which is read as a group like any "
+            "other. If it stands for a missing value, fill it in or drop those cells."
+        )
+    return pd.Categorical(np.array([*levels, None], object)[stored.codes])
 
 
-def _numbers(adata: AnnData, key: str) -> np.ndarray:
-    column = _column(adata, key).astype(object).infer_objects()
+def _numbers(source: Source, key: str) -> np.ndarray:
+    """A continuous column, with NaN for the cells that lie in none of the model's modalities."""
+    is_measured = source.is_measured
+    column = _column(source, key)[is_measured].astype(object).infer_objects()
     if not pd.api.types.is_numeric_dtype(column):
         raise InputError(
             f"adata.obs[{key!r}] holds text such as {examples(column[:1])}, which cannot be a "
             "continuous covariate. Convert it, or set it up as a categorical covariate."
         )
-    numbers = column.to_numpy(float)
+    numbers = np.full(len(is_measured), np.nan)
+    numbers[is_measured] = column.to_numpy(float)
     if np.isinf(numbers).any():
         raise InputError(f"adata.obs[{key!r}] has infinite values. Replace them or drop the cells.")
     return numbers
 
 
-def obs_column(adata: AnnData, key: str) -> pd.Series:
-    """A column of `obs`, in memory."""
-    if key not in adata.obs.columns:
-        raise InputError(
-            f"adata.obs has no column {key!r}; it has {examples(adata.obs.columns, 8)}."
-        )
-    column = adata.obs[key]
-    return column if isinstance(column, pd.Series) else adata.obs[[key]].to_memory()[key]
-
-
-def _column(adata: AnnData, key: str) -> pd.Series:
-    column = obs_column(adata, key)
-    missing = column.isna().to_numpy()
+def _column(source: Source, key: str) -> pd.Series:
+    column = source.column(key)
+    missing = column.isna().to_numpy() & source.is_measured
     if missing.any():
         raise InputError(
             f"adata.obs[{key!r}] has missing values in {missing.sum():,} cells, such as "
-            f"{examples(adata.obs_names[missing][:3])}. Fill them in, or drop those cells."
+            f"{examples(source.names[missing][:3])}. {source.why_missing(key)}"
         )
     return column

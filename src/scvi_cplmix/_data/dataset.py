@@ -1,13 +1,12 @@
-"""An AnnData that passed all checks, read as counts of the model's genes."""
+"""Data that passed all checks, read as counts of the model's genes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from hashlib import sha256
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from scipy import sparse
 
 from scvi_cplmix._data import modalities
@@ -16,13 +15,14 @@ from scvi_cplmix._data.genes import Genes, describe
 from scvi_cplmix._data.graph import read_graph
 from scvi_cplmix._data.matrix import locations, read_chunks
 from scvi_cplmix._data.modalities import Measured
+from scvi_cplmix._data.source import Source
 from scvi_cplmix._data.survey import Survey, fingerprints
 from scvi_cplmix._messages import InputError
 
 
 @dataclass
 class Layout:
-    """Where one AnnData keeps what the model needs. It holds no reference to the AnnData."""
+    """Where some data keep what the model needs. It holds no reference to them."""
 
     survey: Survey
     covariates: Covariates
@@ -36,12 +36,10 @@ class Layout:
 
 
 class Dataset:
-    """Streams the cells of an AnnData, and notices if they changed since they were checked."""
+    """Streams the cells of a source, and notices if they changed since they were checked."""
 
-    def __init__(self, adata: AnnData, layout: Layout, source: Any = None):
-        self.adata, self.layout = adata, layout
-        self.source = adata if source is None else source
-        """What the user passed, which takes the results. It is a MuData, or else `adata`."""
+    def __init__(self, source: Source, layout: Layout):
+        self.source, self.layout = source, layout
 
     @property
     def n_cells(self) -> int:
@@ -51,7 +49,7 @@ class Dataset:
     @property
     def names(self) -> pd.Index:
         """The cells' names."""
-        return pd.Index(self.adata.obs_names)
+        return self.source.names
 
     @property
     def genes(self) -> Genes:
@@ -62,6 +60,13 @@ class Dataset:
     def distinct_rows(self) -> np.ndarray:
         """The first copy of each cell. Further copies are no further evidence."""
         return np.sort(np.unique(self.layout.survey.fingerprints, return_index=True)[1])
+
+    @property
+    def digest(self) -> str:
+        """A mark of the cells, which their units and the order of their genes do not change."""
+        columns = self.layout.columns
+        n_detected = self.layout.survey.n_detected[columns] * (columns >= 0)
+        return sha256(n_detected.astype(np.int64).tobytes()).hexdigest()
 
     def sample_rows(self, at_most: int) -> np.ndarray:
         """All distinct cells, or a uniform sample that is the same on every call, in file order."""
@@ -74,37 +79,32 @@ class Dataset:
         """The same cells, for a model that has come to know more batches."""
         if covariates == self.layout.covariates:
             return self
-        return Dataset(
-            self.adata,
-            replace(self.layout, covariates=covariates, design=covariates.design(self.adata)),
-            self.source,
-        )
+        design = covariates.design(self.source)
+        return Dataset(self.source, replace(self.layout, covariates=covariates, design=design))
 
     def require_unchanged(self) -> None:
         """Refuse data whose shape, gene names, covariates or graph changed since the check."""
-        adata, layout, found = self.adata, self.layout, self.layout.survey
-        shape = self.n_cells, len(found.kinds)
-        if found.location not in locations(adata) or found.location.matrix(adata).shape != shape:
+        source, layout, found = self.source, self.layout, self.layout.survey
+        source.require_aligned()
+        if found.location not in locations(source.rna):
             raise self._changed_matrix()
-        if (
-            not describe(adata, found.location.use_raw)[0]
-            .take(found.gene_columns)
-            .same_as(found.genes)
-        ):
+        shape = found.location.matrix(source.rna).shape
+        if shape != found.shape or len(source.names) != self.n_cells:
+            raise self._changed_matrix()
+        features = describe(source.rna, found.location.use_raw)[0]
+        if not features.take(found.gene_columns).same_as(found.genes):
             raise _changed("adata.var_names")
         keys = layout.covariates.keys
-        if keys and not layout.covariates.design(adata).same_as(layout.design):
+        if keys and not layout.covariates.design(source).same_as(layout.design):
             raise _changed(" or ".join(f"adata.obs[{key!r}]" for key in keys))
-        if (
-            layout.graph_key is not None
-            and (read_graph(adata, layout.graph_key) != layout.graph).nnz
-        ):
-            raise _changed(f"adata.obsp[{layout.graph_key!r}]")
-
-        for key, known in layout.modalities.items():
-            now = modalities.read(adata, found.location, key, known.kind, known.names)
-            if now is None or not now.same_as(known):
-                raise _changed(f"Modality {key!r}")
+        key = layout.graph_key
+        if key is not None and (read_graph(source, key) != layout.graph).nnz:
+            raise _changed(f"adata.obsp[{key!r}]")
+        for known in layout.modalities.values():
+            if known.key not in source.offered():
+                raise _changed(f"Modality {known.key!r}")
+            if not modalities.read(source, known.key, known.kind, known.names).same_as(known):
+                raise _changed(f"Modality {known.key!r}")
 
     def all_genes(
         self, rows: np.ndarray, batch_size: int | None = None
@@ -112,7 +112,7 @@ class Dataset:
         """Chunks of the sorted `rows`, with their counts of every gene."""
         found = self.layout.survey
         for part, chunk in read_chunks(
-            found.location.matrix(self.adata), found.gene_columns, rows, batch_size
+            self.source.rna_matrix(found.location), found.gene_columns, rows, batch_size
         ):
             if not np.array_equal(fingerprints(chunk), found.fingerprints[part]):
                 raise self._changed_matrix()
@@ -132,7 +132,7 @@ class Dataset:
     def _changed_matrix(self) -> InputError:
         return _changed(
             str(self.layout.survey.location),
-            ", for example by `log1p` or filtering in place. A layer made with "
+            ", for example by `log1p`, filtering or sorting. A layer made with "
             "`adata.layers[...] = adata.X` changes along with X, so use `adata.X.copy()`",
         )
 

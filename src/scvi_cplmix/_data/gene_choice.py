@@ -2,12 +2,12 @@
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from scipy import sparse
 
 from scvi_cplmix._config import MAX_GENES, MIN_GENES
-from scvi_cplmix._data.genes import MIN_SHARED, Genes, describe, refuse_repeated
+from scvi_cplmix._data.genes import MIN_SHARED, Genes, refuse_repeated
 from scvi_cplmix._data.selection import as_mask
+from scvi_cplmix._data.source import Source
 from scvi_cplmix._messages import InputError, examples
 
 N_CHOSEN = 2000
@@ -16,8 +16,9 @@ CELLS_PER_BLOCK = 128
 """Few enough for their values to stay in the cache."""
 
 
-def user_mask(adata: AnnData, mask_var: object, genes: Genes) -> np.ndarray | None:
+def user_mask(source: Source, mask_var: object, genes: Genes) -> np.ndarray | None:
     """Those of the matrix's `genes` that the user picked, or `None` if they left it to us."""
+    adata = source.rna
     if mask_var is None:
         if "highly_variable" not in adata.var.columns:
             return None
@@ -32,7 +33,7 @@ def user_mask(adata: AnnData, mask_var: object, genes: Genes) -> np.ndarray | No
             f"The gene mask must hold True or False for each of the {adata.n_vars:,} genes. "
             "Pass such an array, or the name of such a column, as `mask_var`."
         )
-    marked, kinds = describe(adata, use_raw=False)
+    marked, kinds = source.features(use_raw=False)
     if marked.same_as(genes):
         return picked
     if marked.take(kinds == "gene").same_as(genes):

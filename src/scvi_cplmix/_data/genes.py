@@ -8,6 +8,7 @@ import pandas as pd
 from anndata import AnnData
 from anndata.utils import make_index_unique
 
+from scvi_cplmix._data.kinds import kinds_by_name, kinds_by_title
 from scvi_cplmix._messages import InputError, examples, warn
 
 MIN_SHARED = 0.5
@@ -16,14 +17,6 @@ NO_NAME = ["", "nan", "NaN", "NA", "None", "<NA>"]
 ID_COLUMNS = r"(gene|feature|ensembl|ensembl_gene)_?ids?|ensembl|ensg|accession|id"
 SYMBOL_COLUMNS = r"(feature|gene|hgnc|mgi|gene_short)_?(name|symbol)s?|symbols?|gene"
 KIND_COLUMNS = r"(feature_?(types?|class)|modality|assay|type)(-.*)?"
-# Named one by one, since CELLxGENE keeps biotypes such as "lncRNA" in the same column.
-OTHER_KINDS = {
-    "protein": r"antibod|^adt$|^ab$|^prot(?:ein)?s?$|protein.(?:expression|abundance)|surface",
-    "peaks": r"peak|atac|accessib",
-    "tags": r"hashtag|^hto$|^cmo$|multiplex|crispr|^s?g(?:uide|rna)s?$|guide.capture|^gdo$"
-    r"|antigen|custom",
-    "controls": r"negative.?(?:control|probe)|codeword|genomic.control|^blank",
-}
 
 
 class Genes(NamedTuple):
@@ -59,7 +52,7 @@ class Genes(NamedTuple):
     @property
     def mitochondrial(self) -> np.ndarray:
         """A mask of the mitochondrial genes."""
-        return np.asarray(self.symbols.str.match(r"(\w+_)?mt[-:]", case=False))
+        return np.asarray(self.symbols.str.match(r"(\w+[-_.]+)?mt[-:._]", case=False))
 
     def look_up(self, typed: Any) -> np.ndarray:
         """The column of each gene that the user typed, by any of its names, or -1."""
@@ -73,6 +66,9 @@ class Genes(NamedTuple):
             columns = np.where(
                 columns < 0, np.append(first, -1)[present[first].get_indexer(sought)], columns
             )
+        for present in (self.names, self.symbols):
+            lost = np.flatnonzero(columns < 0)
+            columns[lost] = find_respelled(wanted[lost], present, columns[lost])
         return columns
 
     def find(self, wanted: "Genes") -> np.ndarray:
@@ -85,15 +81,48 @@ class Genes(NamedTuple):
             keys = by_symbol
         columns = np.full(len(wanted.names), -1)
         for sought, present in [(wanted.ids, self.ids), *keys]:
-            free = np.flatnonzero((present != "") & ~present.duplicated(keep=False))
-            free = np.setdiff1d(free, columns)
-            found = np.append(free, -1)[present[free].get_indexer(sought)]
-            columns = np.where((columns < 0) & ~sought.duplicated(keep=False), found, columns)
+            columns = _find_more(sought, present, columns)
+        for sought, present in keys:
+            columns = find_respelled(sought, present, columns)
         return columns
 
 
-def describe(adata: AnnData, use_raw: bool) -> tuple[Genes, np.ndarray]:
-    """The columns of `X` or of `raw`, and the kind of each: "gene", or one of `OTHER_KINDS`."""
+def find_respelled(sought: pd.Index, present: pd.Index, columns: np.ndarray) -> np.ndarray:
+    """`columns`, with each -1 filled in where one free name is the same but for R's spelling.
+
+    R makes "HLA.DRA" of "HLA-DRA" and "X7SK" of "7SK", and Seurat turns "_" and "|" into "-".
+    """
+    if (columns >= 0).all():
+        return columns
+    sought, present = (
+        names.str.replace(r"[\W_]", ".", regex=True).str.replace(r"^X(?=[\d.])", "", regex=True)
+        for names in (sought, present)
+    )
+    is_taken = np.isin(np.arange(len(present)), columns)
+    return _find_more(sought.where(columns < 0, ""), present.where(~is_taken, ""), columns)
+
+
+def _find_more(sought: pd.Index, present: pd.Index, columns: np.ndarray) -> np.ndarray:
+    """`columns`, with each -1 filled in where a name is unique on both sides, and still free."""
+    free = np.flatnonzero((present != "") & ~present.duplicated(keep=False))
+    free = np.setdiff1d(free, columns)
+    found = np.append(free, -1)[present[free].get_indexer(sought)]
+    return np.where((columns < 0) & ~sought.duplicated(keep=False), found, columns)
+
+
+def describe(
+    adata: AnnData, use_raw: bool, names_tell_kinds: bool = False
+) -> tuple[Genes, np.ndarray]:
+    """The columns of `X` or of `raw`, and the kind of each: "gene", or a key of `kinds.TITLES`."""
+    genes, kinds = _marked_in_var(adata, use_raw)
+    if names_tell_kinds:
+        kinds = np.where(kinds == "gene", kinds_by_name(genes.names), kinds)
+        rest = (kinds == "gene") & (genes.symbols != genes.names)
+        kinds[rest] = kinds_by_name(genes.symbols[rest])
+    return genes, kinds
+
+
+def _marked_in_var(adata: AnnData, use_raw: bool) -> tuple[Genes, np.ndarray]:
     genes, kinds = _read(adata.var, adata.var_names)
     if not use_raw:
         return genes, kinds
@@ -155,9 +184,8 @@ def _diagnose(wanted: Genes, present: Genes) -> str:
 def _read(var: Any, names: Any) -> tuple[Genes, np.ndarray]:
     kinds = np.full(len(names), "gene", object)
     for key in _keys(var, KIND_COLUMNS):
-        values = pd.Categorical(_text(var[key]))
-        for kind, pattern in OTHER_KINDS.items():
-            kinds[values.categories.str.contains(pattern, case=False)[values.codes]] = kind
+        marked = kinds_by_title(_text(var[key]))
+        kinds = np.where(marked == "gene", kinds, marked)
     return Genes.named(names, _column(var, ID_COLUMNS), _column(var, SYMBOL_COLUMNS)), kinds
 
 

@@ -1,22 +1,19 @@
 """Reads a graph of linked cells from `obsp`."""
 
 import numpy as np
-from anndata import AnnData
 from scipy import sparse
 
+from scvi_cplmix._data.source import Source
 from scvi_cplmix._messages import InputError, examples
 
 
-def read_graph(adata: AnnData, key: str) -> sparse.csr_array:
+def read_graph(source: Source, key: str) -> sparse.csr_array:
     """The undirected graph with a link wherever either direction is not zero, bar self-loops."""
-    if key not in adata.obsp:
+    if key not in source.graph_names:
         raise InputError(
-            f"adata.obsp has no graph {key!r}; it has {examples(adata.obsp) or 'none'}."
+            f"adata.obsp has no graph {key!r}; it has {examples(source.graph_names) or 'none'}."
         )
-    stored = adata.obsp[key]
-    if stored.shape != (adata.n_obs, adata.n_obs):
-        raise InputError(f"adata.obsp[{key!r}] has shape {stored.shape}, not cells × cells.")
-    matrix = sparse.coo_array(stored.compute() if hasattr(stored, "compute") else stored)
+    matrix = source.graph(key)
     if not (np.isfinite(matrix.data) & (matrix.data >= 0)).all():
         raise InputError(
             f"adata.obsp[{key!r}] has NaN, infinite or negative values. "

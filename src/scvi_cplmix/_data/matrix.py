@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,10 @@ class Location(NamedTuple):
     def as_argument(self) -> str:
         """What to pass to `setup_anndata` to choose this matrix."""
         return "use_raw=True" if self.use_raw else f"layer={self.layer!r}"
+
+    def distance(self, other: "Location") -> tuple[bool, bool]:
+        """Sorts the places where counts may be: this one first, and layers of other things last."""
+        return other != self, other.layer is not None and "count" not in other.layer
 
     def matrix(self, adata: AnnData) -> Any:
         """The matrix as AnnData holds it: in memory, on disk or lazy."""
@@ -63,10 +68,7 @@ def read_chunks(
     matrix: Any, columns: np.ndarray, rows: np.ndarray | None = None, batch_size: int | None = None
 ) -> Iterator[tuple[np.ndarray, sparse.csr_array]]:
     """The sorted `rows` and `columns`, in chunks of float32 CSR with no stored zeros."""
-    if isinstance(matrix, CSCDataset):
-        matrix = matrix.to_memory()  # each chunk of rows would read the whole file
-    if sparse.issparse(matrix):
-        matrix = matrix.tocsr()
+    matrix = _by_rows(matrix)
     if np.dtype(matrix.dtype).kind not in "biuf":
         raise InputError(f"The matrix holds {matrix.dtype} values. Pass one of numbers.")
     n_cells, n_genes = matrix.shape
@@ -74,7 +76,7 @@ def read_chunks(
         np.arange(n_cells) if rows is None else rows,
         min(max(VALUES_PER_CHUNK // max(n_genes, 1), 1), batch_size or CELLS_PER_CHUNK),
     )
-    in_memory = isinstance(matrix, np.ndarray) or sparse.issparse(matrix)
+    in_memory = is_in_memory(matrix)
     # A file is read in runs of rows, and gives the wanted ones of each.
     runs = (np.arange(len(rows)) if in_memory else rows) // step
     with progress("Reading cells", len(rows)) as bar:
@@ -86,6 +88,55 @@ def read_chunks(
                 chunk = _canonical(matrix[part] if in_memory else matrix[run][part - run.start])
             yield part, chunk if len(columns) == n_genes else chunk[:, columns]
             bar.update(len(part))
+
+
+def is_in_memory(matrix: Any) -> bool:
+    """Whether the matrix is neither backed nor lazy."""
+    return isinstance(matrix, np.ndarray) or sparse.issparse(matrix)
+
+
+def read_columns(matrix: Any, columns: np.ndarray) -> sparse.csr_array:
+    """Some columns of all rows, in memory."""
+    return sparse.vstack([chunk for _, chunk in read_chunks(matrix, columns)], format="csr")
+
+
+def holds_counts(matrix: Any) -> bool:
+    """Whether the first rows are whole numbers, and none is negative. NaN is passed over."""
+    if np.dtype(matrix.dtype).kind not in "biuf" or len(matrix.shape) != 2:
+        return False
+    rows = np.arange(min(matrix.shape[0], CELLS_PER_CHUNK))
+    chunks = read_chunks(matrix, np.arange(matrix.shape[1]), rows)
+    return all(are_counts(chunk.data) for _, chunk in chunks)
+
+
+def are_counts(values: np.ndarray) -> bool:
+    """Whether all are whole numbers or NaN, and none is negative."""
+    return bool((np.isnan(values) | (values == np.rint(np.abs(values)))).all())
+
+
+class Reordered:
+    """Reads as a matrix with the rows `places` of another, and with an empty row for each -1."""
+
+    def __init__(self, matrix: Any, places: np.ndarray):
+        self.stored, self.places = matrix, places
+        self.shape = len(places), matrix.shape[1]
+        self.dtype = matrix.dtype
+
+    @cached_property
+    def _matrix(self) -> Any:
+        return _by_rows(self.stored)
+
+    def __getitem__(self, run: slice) -> sparse.csr_array:
+        rows, order = np.unique(self.places[run], return_inverse=True)
+        empty = sparse.csr_array((int(rows[0] < 0), self.shape[1]), dtype=np.float32)
+        chunks = read_chunks(self._matrix, np.arange(self.shape[1]), rows[rows >= 0])
+        return sparse.vstack([empty, *(chunk for _, chunk in chunks)], format="csr")[order]
+
+
+def _by_rows(matrix: Any) -> Any:
+    if isinstance(matrix, CSCDataset):
+        matrix = matrix.to_memory()  # each chunk of rows would read the whole file
+    return matrix.tocsr() if sparse.issparse(matrix) else matrix
 
 
 def _rows_of(matrix: Any, run: slice) -> Any:

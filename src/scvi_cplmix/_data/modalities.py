@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from scipy import sparse
 
 from scvi_cplmix._config import MIN_CELLS, one_of
-from scvi_cplmix._data.genes import MIN_SHARED, describe
-from scvi_cplmix._data.matrix import Location, locations, read_chunks
+from scvi_cplmix._data.genes import MIN_SHARED, find_respelled
+from scvi_cplmix._data.matrix import are_counts
+from scvi_cplmix._data.source import Source
 from scvi_cplmix._messages import InputError, examples, warn
 
 KINDS = ("protein", "peaks", "continuous")
@@ -20,6 +20,8 @@ MAX_DENSE_FEATURES = 5000
 class Measured(NamedTuple):
     """One modality of all cells."""
 
+    key: str
+    """What the data call it. The model may call it something else."""
     kind: str
     names: list[str]
     values: Any
@@ -38,38 +40,36 @@ class Measured(NamedTuple):
         )
 
 
-def for_training(
-    adata: AnnData, location: Location, modality_keys: Mapping[str, str] | None
-) -> dict[str, Measured]:
-    """Check the modalities that the user named."""
-    if not isinstance(modality_keys, Mapping | None) or "rna" in (modality_keys or {}):
+def require_mapping(modality_keys: object) -> None:
+    """Refuse a `modality_keys` of the wrong form."""
+    if modality_keys is None:
+        return
+    if not isinstance(modality_keys, Mapping) or "rna" in modality_keys:
         raise InputError(
             f"`modality_keys` maps keys of adata.obsm, other than 'rna', to one of {KINDS}."
         )
-    found = {}
-    for key, kind in (modality_keys or {}).items():
+    for key, kind in modality_keys.items():
         one_of(f"modality_keys[{key!r}]", kind, KINDS)
-        if (measured := read(adata, location, key, kind)) is None:
+
+
+def for_training(source: Source, kinds: Mapping[str, str]) -> dict[str, Measured]:
+    """Check the modalities that the user named."""
+    found = {}
+    for key, kind in kinds.items():
+        if key not in source.offered():
             raise InputError(
-                f"adata.obsm has no {key!r}; it has {examples(adata.obsm, 8) or 'no keys'}. "
-                "To use the features that adata.var marks as antibodies or peaks, the key is "
-                "'protein' or 'peaks'."
+                f"adata.obsm has no {key!r}; it has {examples(source.data.obsm, 8) or 'no keys'}. "
+                "To use the antibodies or peaks among the genes, the key is 'protein' or 'peaks'."
             )
-        if measured.present.sum() < MIN_CELLS:
-            raise InputError(
-                f"Only {measured.present.sum()} cells have {key!r}, and {MIN_CELLS} are needed."
-            )
-        found[key] = measured
+        found[key] = read(source, key, kind)
+        if (n_present := found[key].present.sum()) < MIN_CELLS:
+            raise InputError(f"Only {n_present} cells have {key!r}, and {MIN_CELLS} are needed.")
     return found
 
 
-def read(
-    adata: AnnData, location: Location, key: str, kind: str, wanted: list[str] | None = None
-) -> Measured | None:
-    """A modality from `obsm`, or the columns that `var` marks, with the `wanted` features."""
-    stored, names = _stored(adata, location, key)
-    if stored is None:
-        return None
+def read(source: Source, key: str, kind: str, wanted: list[str] | None = None) -> Measured:
+    """A modality that the data offer under this key, with the `wanted` features."""
+    stored, names, lacking = source.table(key, kind)
     if np.dtype(stored.dtype).kind not in "biuf" or stored.ndim != 2:
         raise InputError(f"Modality {key!r} must be a table of numbers, with a row for each cell.")
     if kind != "peaks" and stored.shape[1] > MAX_DENSE_FEATURES:
@@ -86,58 +86,43 @@ def read(
         numbers = values = np.array(
             stored.toarray() if sparse.issparse(stored) else stored, np.float32
         )
+        if lacking is not None:
+            values[lacking] = np.nan
         present = (np.isfinite(values) if kind == "continuous" else values > 0).any(1)
     if np.isinf(numbers).any():
         raise InputError(f"Modality {key!r} has infinite values. Set them to NaN.")
-    if (
-        kind != "continuous"
-        and (np.nan_to_num(numbers) != np.rint(np.abs(np.nan_to_num(numbers)))).any()
-    ):
+    if kind != "continuous" and not are_counts(numbers):
         raise InputError(
             f"Modality {key!r} is given as {kind!r}, which means counts, but it has negative or "
             "fractional values, as after CLR or scaling. Give its counts, or set it up as "
             "'continuous'."
         )
-    measured = Measured(kind, names, values, present)
+    measured = Measured(key, kind, names, values, present)
     return measured if wanted is None or wanted == names else _aligned(measured, key, wanted)
 
 
-def _stored(adata: AnnData, location: Location, key: str) -> tuple[Any, list[str]]:
-    if key in adata.obsm:
-        stored = adata.obsm[key]
-        stored = (
-            stored.to_memory()
-            if hasattr(stored, "to_memory")
-            else stored.compute()
-            if hasattr(stored, "compute")
-            else stored
-        )
-        if not isinstance(stored, pd.DataFrame):
-            return stored, list(map(str, adata.uns.get(f"{key}_names", range(stored.shape[-1]))))
-        is_numeric = all(map(pd.api.types.is_numeric_dtype, stored.dtypes))
-        return stored.to_numpy(float, na_value=np.nan) if is_numeric else stored.to_numpy(), list(
-            map(str, stored.columns)
-        )
-    if location in locations(adata):
-        features, kinds = describe(adata, location.use_raw)
-        if len(columns := np.flatnonzero(kinds == key)):
-            chunks = [chunk for _, chunk in read_chunks(location.matrix(adata), columns)]
-            return sparse.vstack(chunks, format="csr"), list(features.names[columns])
-    return None, []
+def is_unnamed(features: list[str]) -> bool:
+    """Whether the features are only numbered."""
+    return all(name == str(k) for k, name in enumerate(features))
+
+
+def feature_columns(present: list[str], wanted: list[str]) -> np.ndarray:
+    """The column of each wanted feature, or -1."""
+    names = pd.Index(present, dtype=object)
+    first = np.flatnonzero(~names.duplicated())
+    columns = np.append(first, -1)[names[first].get_indexer(wanted)]
+    return find_respelled(pd.Index(wanted, dtype=object), names, columns)
 
 
 def _aligned(measured: Measured, key: str, wanted: list[str]) -> Measured:
     """With the model's features, by name. Unnamed ones must be as many as the model has."""
-    names, n_wanted = pd.Index(measured.names), len(wanted)
-    is_unnamed = any(
-        side == [str(k) for k in range(len(side))] for side in (measured.names, wanted)
-    )
-    if is_unnamed and len(names) == n_wanted:
+    names, n_wanted = measured.names, len(wanted)
+    lacks_names = is_unnamed(names) or is_unnamed(wanted)
+    if lacks_names and len(names) == n_wanted:
         return measured._replace(names=wanted)
-    first = np.flatnonzero(~names.duplicated())
-    columns = np.append(first, -1)[names[first].get_indexer(wanted)]
+    columns = feature_columns(names, wanted)
     found = f"Modality {key!r} has {(columns >= 0).sum():,} of the model's {n_wanted:,} features"
-    if is_unnamed or (columns >= 0).mean() < MIN_SHARED:
+    if lacks_names or (columns >= 0).mean() < MIN_SHARED:
         raise InputError(
             f"Modality {key!r} has {len(names):,} features, too few of which can be matched by "
             f"name with the model's {n_wanted:,}."

@@ -1,7 +1,6 @@
-"""Lays a MuData out as one AnnData, with the RNA in `X` and each other modality in `obsm`."""
+"""Reads a MuData. Its modalities may hold other cells than it does, and in any order."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,99 +9,214 @@ from anndata import AnnData
 from mudata import MuData
 from scipy import sparse
 
-from scvi_cplmix._data.genes import OTHER_KINDS
-from scvi_cplmix._data.matrix import locate, read_chunks
-from scvi_cplmix._messages import InputError, examples
-
-RNA_NAMES = r"rna|gex|gene.?expression"
-
-
-def kinds_of(
-    mdata: MuData, rna_key: str | None, given: Mapping[str, str] | None
-) -> tuple[str, Mapping[str, str]]:
-    """The RNA's key, and the kind of each other modality. By default their names tell."""
-    if not isinstance(mdata, MuData):
-        raise InputError(f"`mdata` must be a MuData, not {type(mdata).__name__}.")
-    rna_key = rna_key or next(
-        (key for key in mdata.mod if re.fullmatch(RNA_NAMES, key, re.IGNORECASE)), "rna"
-    )
-    if absent := [key for key in (rna_key, *(given or ())) if key not in mdata.mod]:
-        raise InputError(
-            f"The MuData has no modality {absent[0]!r}; it has {examples(mdata.mod, 8)}."
-        )
-    if given is not None:
-        return rna_key, given
-    kinds = {
-        key: next(
-            (
-                kind
-                for kind in ("protein", "peaks")
-                if re.search(OTHER_KINDS[kind], key, re.IGNORECASE)
-            ),
-            "",
-        )
-        for key in mdata.mod
-        if key != rna_key
-    }
-    if unclear := [key for key, kind in kinds.items() if not kind]:
-        raise InputError(
-            f"The name {unclear[0]!r} does not tell what that modality is. List the ones to use, "
-            f"as in `modality_keys={{{unclear[0]!r}: 'continuous'}}`."
-        )
-    return rna_key, kinds
+from scvi_cplmix._data.genes import describe
+from scvi_cplmix._data.matrix import Location, Reordered, holds_counts, locations, read_columns
+from scvi_cplmix._data.source import Source, Table, obs_column, obsp_matrix
+from scvi_cplmix._messages import InputError, examples, warn
 
 
-def as_anndata(
-    mdata: MuData, rna_key: str, layer: str | None, keys: Iterable[str], peaks: Iterable[str]
-) -> AnnData:
-    """All cells of the MuData, in its order. Each modality's cells are found by name."""
-    cells, rna = pd.Index(mdata.obs_names), mdata.mod.get(rna_key)
-    obs = mdata.obs.copy()
-    for part in mdata.mod.values():
-        if (part.obs_names.has_duplicates or cells.has_duplicates) and not part.obs_names.equals(
-            cells
-        ):
+class MuSource(Source):
+    """All cells of a MuData, in its order. Each modality's are found by name."""
+
+    def __init__(
+        self,
+        data: MuData,
+        location: Location,
+        rna_key: str | None,
+        others: Iterable[str] = (),
+        *,
+        names_tell_kinds: bool = True,
+    ):
+        super().__init__(data, location, names_tell_kinds=names_tell_kinds)
+        self.rna_key = rna_key
+        self.used = [key for key in (rna_key, *others) if key is not None]
+        """The modalities that the model reads, with the RNA first."""
+
+    @property
+    def is_measured(self) -> np.ndarray:
+        """A mask of the cells that lie in a modality of the model. The others need no columns."""
+        return np.any([self._places(key) >= 0 for key in self.used], 0)
+
+    def require_aligned(self) -> None:
+        """Refuse modalities whose cells cannot be matched."""
+        for key in self.used:
+            if key not in self.data.mod:
+                raise InputError(f"The MuData no longer has the modality {key!r}.")
+            if not self._can_be_matched(key):
+                raise InputError(
+                    f"Cell names are repeated, so modality {key!r} cannot be aligned. Make them "
+                    "unique, in the same way in each modality."
+                )
+            if (self._places(key) >= 0).sum() < self.data.mod[key].n_obs:
+                raise InputError(
+                    f"Modality {key!r} has cell names that mdata.obs_names lacks. After renaming "
+                    "or adding cells in a modality, call `mdata.update()`."
+                )
+        first, *others = self.used
+        for key in others:
+            if not ((self._places(first) >= 0) & (self._places(key) >= 0)).any():
+                ours, theirs = (examples(self.data.mod[k].obs_names[:2]) for k in (first, key))
+                raise InputError(
+                    f"Modalities {first!r} and {key!r} share no cell name: one has {ours} and "
+                    f"the other {theirs}. Give each cell one name in both, and call "
+                    "`mdata.update()`. If they are other cells, pass each modality by itself."
+                )
+
+    @property
+    def rna(self) -> AnnData:
+        """What holds the genes. Its cells may be others, so read them through `rna_matrix`."""
+        if self.blank_rna is not None:
+            return self.blank_rna
+        return AnnData() if self.rna_key is None else self.data.mod[self.rna_key]
+
+    def rna_matrix(self, location: Location) -> Any:
+        """A matrix of the RNA, with a row for each cell."""
+        matrix = location.matrix(self.rna)
+        if self.rna_key is None or self.blank_rna is not None:
+            return matrix
+        return self._aligned(matrix, self.rna_key)
+
+    @property
+    def column_names(self) -> list[str]:
+        """The keys that `column` takes."""
+        return self._keys_of(lambda part: part.obs.columns)
+
+    def _column(self, key: str) -> pd.Series:
+        """From the first table that has it. Others that agree with it add the cells it lacks."""
+        (first, column), *others = self._copies(key).items()
+        for name, other in others:
+            shared = column.index.intersection(other.index)
+            if _differ(column[shared], other[shared]):
+                self._report_conflict(key, first, name)
+            elif len(shared) < len(other):
+                column = _joined(column, other.drop(shared))
+        if column.dtype.kind in "iub":
+            column = column.convert_dtypes()  # or a gap would turn whole numbers into floats
+        column = column[self.is_measured[column.index]].reindex(range(self.data.n_obs))
+        return column.set_axis(self.names)
+
+    def _copies(self, key: str) -> dict[str, pd.Series]:
+        """The column in each table that has it, indexed by the cells' positions."""
+        copies = {}
+        for name in filter(self._can_be_matched, self._in_order()):
+            part, own_key = self.data.mod[name], key.removeprefix(f"{name}:")
+            if own_key in part.obs.columns:
+                places = self._places(name)
+                cells = np.flatnonzero(places >= 0)
+                values = obs_column(part, own_key).iloc[places[cells]]
+                copies[f"mdata[{name!r}].obs[{own_key!r}]"] = values.set_axis(cells)
+        if key not in self.data.obs.columns:
+            return copies
+        own = {f"mdata.obs[{key!r}]": self.data.obs[key].reset_index(drop=True)}
+        return copies | own if self._names_a_modality(key) else own | copies
+
+    def _report_conflict(self, key: str, first: str, other: str) -> None:
+        if self._names_a_modality(key):
             raise InputError(
-                "Cell names are repeated, so the modalities cannot be aligned. Make them unique."
+                f"{other} is a copy of {first}, but they differ. Delete the one that is out of "
+                "date, or give both the same values."
             )
-        own = part.obs[part.obs.columns.difference(obs.columns)]
-        obs[own.columns] = own if part.obs_names.equals(cells) else own.reindex(cells)
-    adata = AnnData(obs=obs)
-    if rna is not None:
-        matrix = _rows(rna, layer, cells)
-        adata = AnnData(
-            matrix if layer is None else None,
-            obs,
-            rna.var.copy(),
-            layers={} if layer is None else {layer: matrix},
+        warn(
+            f"{first} and {other} differ, and the first is read. For a modality's own column, "
+            f"put its name in front, as in '{self.used[0]}:{key}'."
         )
-    adata.obsp.update(mdata.obsp)
-    for key in set(keys) & set(mdata.mod):
-        part = mdata.mod[key]
-        values = _rows(part, layer, cells)
-        if key in peaks:
-            # A frame would make peaks dense, so their names travel beside them.
-            adata.obsm[key], adata.uns[f"{key}_names"] = _in_memory(values), list(part.var_names)
-        else:
-            dense = np.where(
-                cells.isin(part.obs_names)[:, None], _in_memory(values).toarray(), np.nan
-            )
-            adata.obsm[key] = pd.DataFrame(dense, adata.obs_names, part.var_names)
-    return adata
+
+    def why_missing(self, key: str) -> str:
+        """What to do about the missing values of a column."""
+        if key in self.data.obs.columns:
+            return super().why_missing(key)
+        return (
+            "The column lies in a modality, which may lack cells that another has. Put it in "
+            "mdata.obs for all cells, or keep only the cells that the modalities share."
+        )
+
+    @property
+    def graph_names(self) -> list[str]:
+        """The keys that `graph` takes."""
+        return self._keys_of(lambda part: part.obsp)
+
+    def graph(self, key: str) -> sparse.coo_array:
+        """A matrix of cells by cells, from the MuData or else from a modality."""
+        if key in self.data.obsp:
+            return obsp_matrix(self.data, key)
+        name = next(
+            name
+            for name in filter(self._can_be_matched, self._in_order())
+            if key.removeprefix(f"{name}:") in self.data.mod[name].obsp
+        )
+        part, places = self.data.mod[name], self._places(name)
+        cells = np.flatnonzero(places >= 0)
+        ones = np.ones(len(cells), np.float32)
+        spread = sparse.csr_array((ones, (cells, places[cells])), (len(places), part.n_obs))
+        return (spread @ obsp_matrix(part, key.removeprefix(f"{name}:")) @ spread.T).tocoo()
+
+    def offered(self) -> dict[str, list[str]]:
+        """The names of the features of all that might be a further modality, by its key."""
+        return {
+            key: list(map(str, part.var_names))
+            for key, part in self.data.mod.items()
+            if key != self.rna_key and has_values(part)
+        }
+
+    def could_be(self, key: str, kind: str) -> bool:
+        """Whether it may stand in for a modality of another name."""
+        return True
+
+    def table(self, key: str, kind: str) -> Table:
+        """One of those that are `offered`. Counts are sought in all of its matrices."""
+        part = self.data.mod[key]
+        places = sorted(locations(part), key=self.location.distance)
+        if kind != "continuous":
+            places = [place for place in places if holds_counts(place.matrix(part))] or places
+        matrix = self._aligned(places[0].matrix(part), key)
+        names = describe(part, use_raw=True)[0].names if places[0].use_raw else part.var_names
+        values = read_columns(matrix, np.arange(len(names)))
+        return Table(values, list(map(str, names)), self._places(key) < 0)
+
+    def _in_order(self) -> list[str]:
+        return list(dict.fromkeys([*self.used, *self.data.mod]))
+
+    def _keys_of(self, keys: Any) -> list[str]:
+        """The MuData's own keys, and each modality's, with and without its name in front."""
+        usable = filter(self._can_be_matched, self._in_order())
+        pairs = [(name, key) for name in usable for key in keys(self.data.mod[name])]
+        plain = [key for _, key in pairs]
+        prefixed = [f"{name}:{key}" for name, key in pairs]
+        return list(dict.fromkeys([*keys(self.data), *plain, *prefixed]))
+
+    def _names_a_modality(self, key: str) -> bool:
+        return key.startswith(tuple(f"{name}:" for name in self.data.mod))
+
+    def _can_be_matched(self, key: str) -> bool:
+        own = self.data.mod[key].obs_names
+        return (own.is_unique and self.data.obs_names.is_unique) or self._is_in_order(key)
+
+    def _is_in_order(self, key: str) -> bool:
+        return self.data.mod[key].obs_names.equals(self.data.obs_names)
+
+    def _places(self, key: str) -> np.ndarray:
+        """The row of each cell in a modality, or -1."""
+        if self._is_in_order(key):
+            return np.arange(self.data.n_obs)
+        return self.data.mod[key].obs_names.get_indexer(self.data.obs_names)
+
+    def _aligned(self, matrix: Any, key: str) -> Any:
+        return matrix if self._is_in_order(key) else Reordered(matrix, self._places(key))
 
 
-def _rows(part: AnnData, layer: str | None, cells: pd.Index) -> Any:
-    """A modality's matrix, with an empty row for each cell that it lacks."""
-    matrix = locate(part, layer if layer in part.layers else None, use_raw=False).matrix(part)
-    if part.obs_names.equals(cells):
-        return matrix
-    stored = _in_memory(matrix)
-    return sparse.vstack(
-        [stored, sparse.csr_array((1, part.n_vars), dtype=np.float32)], format="csr"
-    )[part.obs_names.get_indexer(cells)]
+def has_values(part: AnnData) -> bool:
+    """Whether a modality holds a matrix. That of immune receptors, for one, does not."""
+    return any(location.matrix(part).shape[1] for location in locations(part))
 
 
-def _in_memory(matrix: Any) -> sparse.csr_array:
-    return sparse.vstack(
-        [chunk for _, chunk in read_chunks(matrix, np.arange(matrix.shape[1]))], format="csr"
-    )
+def _differ(first: pd.Series, second: pd.Series) -> bool:
+    return not np.array_equal(*(x.to_numpy(object, na_value=None) for x in (first, second)))
+
+
+def _joined(first: pd.Series, second: pd.Series) -> pd.Series:
+    joined = pd.concat([first, second])
+    if not isinstance(first.dtype, pd.CategoricalDtype):
+        return joined
+    # The order is kept, since the first category is the reference of a test.
+    levels = dict.fromkeys([*first.cat.categories, *second.dropna().unique()])
+    return joined.astype(object).astype(pd.CategoricalDtype(list(levels)))

@@ -1,6 +1,6 @@
 """What a model expects of any data, and the check of new data against it."""
 
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,15 +9,16 @@ from anndata import AnnData
 from mudata import MuData
 from scipy import sparse
 
-from scvi_cplmix._data import genes, modalities, mudata
+from scvi_cplmix._data import genes, modalities, roles
 from scvi_cplmix._data.covariates import Covariates
 from scvi_cplmix._data.dataset import Dataset, Layout
-from scvi_cplmix._data.genes import Genes, describe
+from scvi_cplmix._data.genes import Genes
 from scvi_cplmix._data.graph import read_graph
 from scvi_cplmix._data.matrix import Location, locations
-from scvi_cplmix._data.modalities import Measured
+from scvi_cplmix._data.mudata import MuSource
+from scvi_cplmix._data.source import Source
 from scvi_cplmix._data.survey import Survey, WrongMatrixError, survey
-from scvi_cplmix._messages import InputError, logger
+from scvi_cplmix._messages import InputError, examples, logger
 
 
 @dataclass
@@ -44,6 +45,8 @@ class Schema:
     """The RNA's name in a MuData."""
     are_counts: bool
     n_cells: int
+    names_tell_kinds: bool = True
+    """Whether features such as "NegPrb1" are set aside. Models of formats 1 and 2 read them."""
 
     @property
     def known_genes(self) -> Genes:
@@ -70,66 +73,63 @@ class Schema:
             "unlabeled_category": self.unlabeled_category,
         }
 
-    def read(self, source: AnnData | MuData) -> Dataset:
+    def read(self, data: AnnData | MuData) -> Dataset:
         """Check any data against the model."""
-        adata = self.as_anndata(source)
-        usual = Location(self.layer, self.use_raw)
-        usual = usual if usual in locations(adata) else Location()
-        others = {
-            key: modalities.read(adata, usual, key, kind, self.modality_features[key])
-            for key, kind in self.modalities.items()
+        source, keys = self._source(data)
+        source.require_aligned()
+        measured = {
+            key: modalities.read(source, own, self.modalities[key], self.modality_features[key])
+            for key, own in keys.items()
         }
-        measured = {key: values for key, values in others.items() if values is not None}
-        if measured and not (
-            adata.n_vars
-            and locations(adata)
-            and (describe(adata, usual.use_raw)[1] == "gene").any()
-        ):
-            adata = self._without_rna(adata, measured)
-        if (
-            self.covariates.batch_key is not None
-            and self.covariates.batch_key not in adata.obs.columns
-        ):
-            logger.info(
-                f"adata.obs has no {self.covariates.batch_key!r}, so its cells count as one new "
-                "batch."
-            )
-        design, batches = self.covariates.design(adata), self.covariates.batches(adata)
-        graph_key = self.graph_key if self.has_edges and self.graph_key in adata.obsp else None
-        graph = None if graph_key is None else read_graph(adata, graph_key)
-        found = self._survey(adata, may_be_empty=bool(measured))
+        if measured and not _has_genes(source):
+            empty = sparse.csr_array((data.n_obs, len(self.genes)), dtype=np.float32)
+            source.blank_rna = AnnData(empty, var=pd.DataFrame(index=self.genes))
+        batch_key = self.covariates.batch_key
+        if batch_key is not None and batch_key not in source.column_names:
+            logger.info(f"adata.obs has no {batch_key!r}, so its cells count as one new batch.")
+        design, batches = self.covariates.design(source), self.covariates.batches(source)
+        has_graph = self.has_edges and self.graph_key in source.graph_names
+        graph_key = self.graph_key if has_graph else None
+        graph = None if graph_key is None else read_graph(source, graph_key)
+        found = self._survey(source, batches, may_be_empty=bool(measured))
         columns = genes.match(self.known_genes, found.genes)
         layout = Layout(
             found, self.covariates, design, batches, graph_key, graph, measured, columns
         )
-        return Dataset(adata, layout, source)
+        return Dataset(source, layout)
 
-    def as_anndata(self, source: AnnData | MuData) -> AnnData:
-        """The data as one AnnData."""
-        if not isinstance(source, MuData):
-            require_anndata(source)
-            return source
-        peaks = [key for key, kind in self.modalities.items() if kind == "peaks"]
-        return mudata.as_anndata(source, self.rna_key, self.layer, self.modalities, peaks)
+    def source(
+        self, data: AnnData | MuData, rna_key: str | None, others: Iterable[str] = ()
+    ) -> Source:
+        """The data, read as the training data were. The keys are those of a MuData."""
+        location = Location(self.layer, self.use_raw)
+        if isinstance(data, MuData):
+            return MuSource(data, location, rna_key, others, names_tell_kinds=self.names_tell_kinds)
+        require_anndata(data)
+        return Source(data, location, names_tell_kinds=self.names_tell_kinds)
 
-    def _without_rna(self, adata: AnnData, measured: dict[str, Measured]) -> AnnData:
-        """Cells that have only other modalities, with no counts in each of the model's genes."""
-        empty = sparse.csr_array((adata.n_obs, len(self.genes)), dtype=np.float32)
-        obsm = {key: part.values for key, part in measured.items()}
-        return AnnData(
-            empty, adata.obs, pd.DataFrame(index=self.genes), obsm=obsm, obsp=dict(adata.obsp)
+    def _source(self, data: AnnData | MuData) -> tuple[Source, dict[str, str]]:
+        """The source, and its key for each of the model's modalities that it has."""
+        is_mudata = isinstance(data, MuData)
+        rna_key = roles.rna_of_query(data, self.rna_key, self.known_genes) if is_mudata else None
+        keys = roles.modalities_of_query(
+            self.source(data, rna_key), self.modalities, self.modality_features
         )
+        if is_mudata and rna_key is None and not keys:
+            raise InputError(
+                f"The MuData has {examples(data.mod, 8)}, and none of the model's modalities: "
+                f"{examples([self.rna_key, *self.modalities], 8)}."
+            )
+        return self.source(data, rna_key, keys.values()), keys
 
-    def _survey(self, adata: AnnData, *, may_be_empty: bool) -> Survey:
+    def _survey(
+        self, source: Source, batches: pd.Categorical | None, *, may_be_empty: bool
+    ) -> Survey:
         """The training data's matrix if it is there and will do, else `X`, else any other."""
-        usual = Location(self.layer, self.use_raw)
         refusals = []
-        for location in sorted(
-            locations(adata),
-            key=lambda x: (x != usual, x.layer is not None and "count" not in x.layer),
-        ):
+        for location in sorted(locations(source.rna), key=source.location.distance):
             try:
-                found = self._in_model_units(adata, location, may_be_empty)
+                found = self._in_model_units(source, location, batches, may_be_empty)
             except WrongMatrixError as error:
                 refusals.append(str(error))
                 continue
@@ -138,12 +138,17 @@ class Schema:
             return found
         raise InputError(refusals[0] if refusals else "The AnnData holds no matrix.")
 
-    def _in_model_units(self, adata: AnnData, location: Location, may_be_empty: bool) -> Survey:
-        batches, found = self.covariates.batches(adata), None
-        with suppress(*[WrongMatrixError] * (self.units is not None)):
-            found = survey(adata, location, None, batches, may_be_empty=may_be_empty)
+    def _in_model_units(
+        self, source: Source, location: Location, batches: pd.Categorical | None, may_be_empty: bool
+    ) -> Survey:
+        try:
+            found = survey(source, location, None, batches, may_be_empty=may_be_empty)
+        except WrongMatrixError:
+            if self.units is None:
+                raise
+            found = None
         if found is None or (self.units is not None and not found.units.is_certain):
-            found = survey(adata, location, self.units, batches)
+            found = survey(source, location, self.units, batches)
         if found.units.are_counts != self.are_counts and found.n_detected.any():
             trained_on = "counts" if self.are_counts else "values such as TPM or RPKM"
             raise WrongMatrixError(
@@ -153,7 +158,15 @@ class Schema:
         return found
 
 
+def _has_genes(source: Source) -> bool:
+    present = locations(source.rna)
+    use_raw = source.location.use_raw and source.location in present
+    return bool(present) and (source.features(use_raw)[1] == "gene").any()
+
+
 def require_anndata(adata: object) -> None:
     """Refuse anything else."""
+    if isinstance(adata, MuData):
+        raise InputError("`adata` is a MuData. Pass it to `setup_mudata`.")
     if not isinstance(adata, AnnData):
         raise InputError(f"`adata` must be an AnnData, not {type(adata).__name__}.")

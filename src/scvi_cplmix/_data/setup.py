@@ -1,10 +1,9 @@
 """Checks training data, and keeps the result outside of the AnnData until a model is made."""
 
 import weakref
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from anndata import AnnData
@@ -12,26 +11,23 @@ from mudata import MuData
 from scipy import sparse
 
 from scvi_cplmix._config import MIN_CELLS, one_of
-from scvi_cplmix._data import gene_choice, modalities, mudata
-from scvi_cplmix._data.covariates import Covariates, categories
+from scvi_cplmix._data import gene_choice, modalities, roles
+from scvi_cplmix._data.covariates import Covariates, Keys, categories
 from scvi_cplmix._data.dataset import Dataset, Layout
 from scvi_cplmix._data.graph import read_graph
-from scvi_cplmix._data.known_labels import as_text, read_labels
+from scvi_cplmix._data.known_labels import as_text, check_labels
 from scvi_cplmix._data.matrix import Location, locate, locations
-from scvi_cplmix._data.schema import Schema
-from scvi_cplmix._data.survey import Survey, WrongMatrixError, survey
+from scvi_cplmix._data.mudata import MuSource
+from scvi_cplmix._data.schema import Schema, require_anndata
+from scvi_cplmix._data.source import Source
+from scvi_cplmix._data.survey import WrongMatrixError, survey
 from scvi_cplmix._data.units import STATED_UNITS
-from scvi_cplmix._messages import InputError, logger
+from scvi_cplmix._messages import InputError, examples, logger
 
 CELLS_FOR_GENE_CHOICE = 20_000
 
 # By the identity of each AnnData, and only for as long as it lives.
 _SETUPS: dict[int, tuple[Layout, Schema]] = {}
-
-
-def forget(data: AnnData | MuData) -> None:
-    """Drop an earlier setup, so that it cannot stand in for one that fails."""
-    _SETUPS.pop(id(data), None)
 
 
 def recall(data: AnnData | MuData) -> tuple[Dataset, Schema]:
@@ -44,7 +40,15 @@ def recall(data: AnnData | MuData) -> tuple[Dataset, Schema]:
         )
         raise InputError(f"Call `CplMixVI.{method}, or this copy, first.")
     layout, schema = _SETUPS[id(data)]
-    return Dataset(schema.as_anndata(data), layout, data), schema
+    return Dataset(schema.source(data, schema.rna_key, schema.modalities), layout), schema
+
+
+def remember_anndata(adata: AnnData, layer: str | None, use_raw: bool, **options: Any) -> None:
+    """Check an AnnData for training."""
+    require_anndata(adata)
+    _SETUPS.pop(id(adata), None)  # an earlier setup must not stand in for one that fails
+    modalities.require_mapping(options["modality_keys"])
+    _remember(Source(adata, locate(adata, layer, use_raw)), "rna", **options)
 
 
 def remember_mudata(
@@ -52,62 +56,65 @@ def remember_mudata(
     rna_key: str | None,
     modality_keys: Mapping[str, str] | None,
     layer: str | None,
-    set_up: Callable[..., None],
+    use_raw: bool = False,
+    **options: Any,
 ) -> None:
-    """Check a MuData by passing it, as one AnnData, to `set_up`."""
-    forget(mdata)
-    rna_key, kinds = mudata.kinds_of(mdata, rna_key, modality_keys)
-    locate(mdata.mod[rna_key], layer, use_raw=False)
-    adata = mudata.as_anndata(
-        mdata, rna_key, layer, kinds, [key for key in kinds if kinds[key] == "peaks"]
-    )
-    set_up(adata, layer=layer, modality_keys=kinds)
-    layout, schema = _SETUPS[id(adata)]
-    _keep(mdata, layout, replace(schema, rna_key=rna_key))
+    """Check a MuData for training."""
+    _SETUPS.pop(id(mdata), None)
+    modalities.require_mapping(modality_keys)
+    rna_key, kinds = roles.for_training(mdata, rna_key, modality_keys)
+    source = MuSource(mdata, locate(mdata.mod[rna_key], layer, use_raw), rna_key, kinds)
+    source.require_aligned()
+    _remember(source, rna_key, modality_keys=kinds, **options)
 
 
-def _keep(data: AnnData | MuData, layout: Layout, schema: Schema) -> None:
-    _SETUPS[id(data)] = layout, schema
-    weakref.finalize(data, _SETUPS.pop, id(data), None)
-
-
-def remember(
-    adata: AnnData,
-    covariates: Covariates,
+def _remember(
+    source: Source,
+    rna_key: str,
     *,
-    layer: str | None,
-    use_raw: bool,
-    units: str | None,
-    mask_var: object,
-    graph_key: str | None,
     modality_keys: Mapping[str, str] | None,
-    sample_key: str | None,
-    labels_key: str | None,
-    unlabeled_category: object,
+    batch_key: str | None = None,
+    categorical_covariate_keys: Keys = None,
+    continuous_covariate_keys: Keys = None,
+    state_covariate_keys: Keys = None,
+    units: str | None = None,
+    mask_var: object = None,
+    graph_key: str | None = None,
+    sample_key: str | None = None,
+    labels_key: str | None = None,
+    unlabeled_category: object = None,
 ) -> None:
     """Check training data, and settle what the model will expect from then on."""
+    location, n_cells = source.location, len(source.names)
+    covariates = Covariates.learn(
+        source,
+        batch_key,
+        categorical_covariate_keys,
+        continuous_covariate_keys,
+        state_covariate_keys,
+    )
     one_of("units", units, (None, *STATED_UNITS))
-    location = locate(adata, layer, use_raw)
-    if adata.n_obs < MIN_CELLS:
-        raise InputError(f"The model needs at least {MIN_CELLS} cells, not {adata.n_obs}.")
+    if n_cells < MIN_CELLS:
+        raise InputError(f"The model needs at least {MIN_CELLS} cells, not {n_cells}.")
     unlabeled = None if unlabeled_category is None else as_text(unlabeled_category)
     if labels_key is not None:
-        read_labels(adata, labels_key, unlabeled)
+        check_labels(source, labels_key, unlabeled)
     elif unlabeled is not None:
         raise InputError("`unlabeled_category` needs a `labels_key`.")
     if sample_key is not None:
-        categories(adata, sample_key)
-    design, batches = covariates.design(adata), covariates.batches(adata)
-    graph = None if graph_key is None else read_graph(adata, graph_key)
-    measured = modalities.for_training(adata, location, modality_keys)
+        categories(source, sample_key)
+    design, batches = covariates.design(source), covariates.batches(source)
+    graph = None if graph_key is None else read_graph(source, graph_key)
+    measured = modalities.for_training(source, modality_keys or {})
     try:
-        found = survey(adata, location, units, batches)
+        found = survey(source, location, units, batches)
     except WrongMatrixError as error:
-        raise InputError(f"{error} {_way_out(adata, location, str(error))}") from None
+        raise InputError(f"{error} {_way_out(source, location, str(error))}") from None
     layout = Layout(found, covariates, design, batches, graph_key, graph, measured)
-    dataset = Dataset(adata, layout)
+    dataset = Dataset(source, layout)
+    _require_paired(layout)
     layout.columns = _chosen_genes(dataset, mask_var)
-    _tell(found, len(layout.columns), adata.n_obs - len(dataset.distinct_rows))
+    _tell(layout)
     genes = found.genes.take(layout.columns)
     schema = Schema(
         layer=location.layer,
@@ -124,11 +131,21 @@ def remember(
         has_edges=graph is not None and graph.nnz > 0,
         modalities={key: part.kind for key, part in measured.items()},
         modality_features={key: part.names for key, part in measured.items()},
-        rna_key="rna",
+        rna_key=rna_key,
         are_counts=found.units.are_counts,
         n_cells=len(dataset.distinct_rows),
     )
-    _keep(adata, layout, schema)
+    _SETUPS[id(source.data)] = layout, schema
+    weakref.finalize(source.data, _SETUPS.pop, id(source.data), None)
+
+
+def _require_paired(layout: Layout) -> None:
+    for key, measured in layout.modalities.items():
+        if (n_paired := (measured.present & layout.survey.is_filled).sum()) < MIN_CELLS:
+            raise InputError(
+                f"Only {n_paired} cells have both RNA and {key!r}, and {MIN_CELLS} are needed. "
+                "Does each cell have the same name in both?"
+            )
 
 
 def _chosen_genes(dataset: Dataset, mask_var: object) -> np.ndarray:
@@ -137,7 +154,7 @@ def _chosen_genes(dataset: Dataset, mask_var: object) -> np.ndarray:
             f"The model needs at least {MIN_CELLS} cells that differ, and all but "
             f"{len(dataset.distinct_rows)} of these are copies."
         )
-    mask = gene_choice.user_mask(dataset.adata, mask_var, dataset.genes)
+    mask = gene_choice.user_mask(dataset.source, mask_var, dataset.genes)
     if (
         mask is None
         and (is_detected := dataset.layout.survey.n_detected > 0).sum() <= gene_choice.N_CHOSEN
@@ -150,26 +167,30 @@ def _chosen_genes(dataset: Dataset, mask_var: object) -> np.ndarray:
     return np.flatnonzero(mask)
 
 
-def _tell(found: Survey, n_chosen: int, n_copies: int) -> None:
+def _tell(layout: Layout) -> None:
+    found = layout.survey
     message = (
         f"{found.location} is taken for {found.units.description}. "
-        f"Using {n_chosen:,} of its {len(found.genes.names):,} genes."
+        f"Using {len(layout.columns):,} of its {len(found.genes.names):,} genes."
     )
-    if others := Counter(np.delete(found.kinds, found.gene_columns)):
-        counted = ", ".join(f"{kind}: {n:,}" for kind, n in others.items())
-        message += f" Left out, since adata.var says that they are not genes: {counted}."
-    if n_copies:
+    for kind, names in found.set_aside.items():
+        message += f" {len(names):,} features are not genes but {kind}: {examples(names[:3], 2)}."
+    filled = found.fingerprints[found.is_filled]
+    if n_copies := len(filled) - len(np.unique(filled)):
         message += f" {n_copies:,} cells are copies of others, and count once in training."
+    for key, measured in layout.modalities.items():
+        if n_lacking := (found.is_filled & ~measured.present).sum():
+            message += f" {n_lacking:,} cells have RNA but no {key!r}."
     logger.info(message)
 
 
-def _way_out(adata: AnnData, refused: Location, reason: str) -> str:
-    """Advice that names the other matrices of `adata` that would do."""
+def _way_out(source: Source, refused: Location, reason: str) -> str:
+    """Advice that names the other matrices of the RNA that would do."""
     advice = []
-    for location in locations(adata):
+    for location in locations(source.rna):
         with suppress(InputError):
             if location != refused:
-                holds = survey(adata, location).units.description.partition(",")[0]
+                holds = survey(source, location).units.description.partition(",")[0]
                 advice.append(f"{location} holds {holds}: pass `{location.as_argument()}`.")
     or_state = " If you know what the values are, pass `units`." * ("turned back" in reason)
     return (

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from scipy import sparse
 
-from scvi_cplmix._data.genes import Genes, describe
+from scvi_cplmix._data.genes import Genes
 from scvi_cplmix._data.matrix import Location, read_chunks
+from scvi_cplmix._data.source import Source
 from scvi_cplmix._data.units import SCALES, Clues, Units, decide_units, gather_clues
 from scvi_cplmix._messages import InputError, examples
 
@@ -23,6 +23,8 @@ class Survey(NamedTuple):
     """What is known about a matrix that passed all checks."""
 
     location: Location
+    shape: tuple[int, int]
+    """Of the matrix as it is stored."""
     kinds: np.ndarray
     """What each column of the matrix measures. The fields below cover only the genes."""
     genes: Genes
@@ -31,6 +33,13 @@ class Survey(NamedTuple):
     """One number for each cell, which changes with its values."""
     n_detected: np.ndarray
     """For each gene, the cells in which it is not zero."""
+    set_aside: dict[str, list[str]]
+    """The names of the columns that are not read as genes, by their kind."""
+
+    @property
+    def is_filled(self) -> np.ndarray:
+        """A mask of the cells that have any counts."""
+        return self.fingerprints > 0
 
     @property
     def gene_columns(self) -> np.ndarray:
@@ -49,7 +58,7 @@ def fingerprints(chunk: sparse.csr_array) -> np.ndarray:
 
 
 def survey(
-    adata: AnnData,
+    source: Source,
     location: Location,
     stated: str | None = None,
     batches: pd.Categorical | None = None,
@@ -57,12 +66,14 @@ def survey(
     may_be_empty: bool = False,
 ) -> Survey:
     """Check the matrix at `location`. `batches` only serve to say where a problem lies."""
-    genes, kinds = describe(adata, location.use_raw)
+    genes, kinds = source.features(location.use_raw)
     columns = gene_columns(kinds)
+    other_kinds = dict.fromkeys(np.delete(kinds, columns))
+    set_aside = {kind: list(genes.names[kinds == kind]) for kind in other_kinds}
     genes, n_detected = genes.take(columns), np.zeros(len(columns), int)
     parts, prints, bad_columns, first = [], [], [], None
     bad_rows: list[np.ndarray] = []
-    for rows, chunk in read_chunks(location.matrix(adata), columns):
+    for rows, chunk in read_chunks(source.rna_matrix(location), columns):
         bad = np.flatnonzero(~np.isfinite(chunk.data))
         if len(bad) or bad_rows:
             bad_rows.append(rows[0] + np.searchsorted(chunk.indptr, bad, "right") - 1)
@@ -81,7 +92,7 @@ def survey(
         cells, where = np.concatenate(bad_rows), np.concatenate(bad_columns)
         raise InputError(
             f"{location} has {len(cells):,} NaN or infinite values, in cells "
-            f"{examples(adata.obs_names[np.unique(cells)[:4]])} and genes "
+            f"{examples(source.names[np.unique(cells)[:4]])} and genes "
             f"{examples(genes.names[np.unique(where)[:4]])}. "
             "Drop those cells or genes, or set the values to 0."
         )
@@ -90,7 +101,7 @@ def survey(
     clues = Clues(*map(np.concatenate, zip(*parts, strict=True)))
     units, stray = decide_units(clues, stated)
     if stray.any():
-        place = f"cells {examples(adata.obs_names[stray][:4])}"
+        place = f"cells {examples(source.names[stray][:4])}"
         if batches is not None:
             place = f"batches {examples(pd.unique(batches[stray]))}"
         kind = "log values" if units.scale == "linear" else "counts or other units"
@@ -104,7 +115,10 @@ def survey(
         )
     if not units.is_certain and (doubt := _doubt(first, clues, units)):
         raise WrongMatrixError(f"{location} cannot be turned back into counts: {doubt}.")
-    return Survey(location, kinds, genes, units, np.concatenate(prints), n_detected)
+    shape = location.matrix(source.rna).shape
+    return Survey(
+        location, shape, kinds, genes, units, np.concatenate(prints), n_detected, set_aside
+    )
 
 
 def _doubt(chunk: sparse.csr_array, clues: Clues, units: Units) -> str | None:

@@ -1,13 +1,17 @@
 """The one value that holds all that a model knows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from uuid import uuid4
 
 import numpy as np
 import torch
+from anndata import AnnData
+from mudata import MuData
 from torch import Tensor
 
 from scvi_cplmix._config import Settings
 from scvi_cplmix._data.dataset import Dataset
+from scvi_cplmix._data.overlay import refuse_overlay
 from scvi_cplmix._data.padding import unmeasured
 from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._features.cells import Cells
@@ -35,7 +39,7 @@ class Fitted:
     validation_rows: np.ndarray | None = None
 
     @classmethod
-    def untrained(cls, schema: Schema, settings: Settings) -> "Fitted":
+    def untrained(cls, schema: Schema, settings: Settings, dataset: Dataset) -> "Fitted":
         """A model that has learned nothing yet."""
         if settings.graph_prior is not None and schema.graph_key is None:
             raise InputError("`graph_prior` needs a graph: pass `graph_key` to `setup_anndata`.")
@@ -53,7 +57,29 @@ class Fitted:
                 "Several modalities need the default recipe, and no `graph_prior` on the type."
             )
         settings.check_size(schema.n_cells)
-        return cls(schema, settings, Network(schema, settings), Progress())
+        fitted = cls(schema, settings, Network(schema, settings), Progress())
+        fitted._check_graph(dataset)
+        return fitted
+
+    def dataset(self, data: AnnData | MuData) -> Dataset:
+        """Check any data against the model."""
+        dataset = self.schema.read(data)
+        if dataset.layout.graph is not None and not self.started_on(dataset):
+            self._check_graph(dataset)
+        return dataset
+
+    def _check_graph(self, dataset: Dataset) -> None:
+        keys = self.schema.covariates.batch_key, self.schema.sample_key
+        refuse_overlay(dataset, keys, self.settings.graph_prior or "state")
+
+    def started_on(self, dataset: Dataset) -> bool:
+        """Whether these are the training cells. Format 1 kept only their number."""
+        return self.progress.data_digest in (dataset.digest, str(dataset.n_cells))
+
+    def revised(self) -> "Fitted":
+        """The same model, marked as a later state of it than any copy that exists."""
+        revisions = [*self.progress.revisions, uuid4().hex]
+        return replace(self, progress=replace(self.progress, revisions=revisions))
 
     @property
     def types(self) -> Catalogue:

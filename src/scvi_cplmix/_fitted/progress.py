@@ -14,6 +14,8 @@ class Progress:
 
     model_id: str = field(default_factory=lambda: uuid4().hex)
     """Stays the same through training and edits, and tells this model's files from others."""
+    revisions: list[str] = field(default_factory=list)
+    """A mark for each edit and each call of `train`. Copies that went other ways differ in them."""
     steps_done: int = 0
     steps_planned: int = 0
     data_digest: str = ""
@@ -35,6 +37,12 @@ class Progress:
     def share_done(self) -> float:
         """From 0 at the first step to 1 after the last."""
         return self.steps_done / self.steps_planned
+
+    def follows(self, other: "Progress") -> bool:
+        """Whether this is the same model as the other, with all of its edits and steps."""
+        if self.model_id != other.model_id or self.steps_done < other.steps_done:
+            return False
+        return self.revisions[: len(other.revisions)] == other.revisions
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """One table for each logged value, by step, as scvi-tools keeps its history."""

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +14,14 @@ import torch
 from lightning.pytorch import Trainer
 from threadpoolctl import ThreadpoolController
 
-from scvi_cplmix import _saving
 from scvi_cplmix._data.dataset import Dataset
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Network
 from scvi_cplmix._graph.prior import Links, PairwiseStatePrior, StatePrior
-from scvi_cplmix._messages import logger, warn
+from scvi_cplmix._io.folder import Folder
+from scvi_cplmix._messages import InputError, logger, warn
 from scvi_cplmix._partition.evidence import N_CANDIDATES
 from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._partition.partition import Partition
@@ -49,14 +48,16 @@ def train(
     fitted: Fitted, dataset: Dataset, options: Options, deliver: Callable[[Fitted], None]
 ) -> None:
     """Train a copy of `fitted`, and `deliver` it. A run that stops early delivers a usable one."""
-    settings, recipe, folder = fitted.settings, fitted.settings.recipe, options.checkpoint_dir
+    settings, recipe = fitted.settings, fitted.settings.recipe
+    folder = Folder(options.checkpoint_dir) if options.checkpoint_dir else None
     if folder:
-        _saving.require_free(Path(folder), fitted)
-    fitted, is_new = deepcopy(fitted), not fitted.progress.data_digest
+        folder.require_free(fitted)
+    fitted = deepcopy(fitted).revised()
+    is_new = not fitted.progress.data_digest
     if is_new:
         fitted = replace(fitted, network=Network(fitted.schema, settings), catalogue=None)
     reader = fitted.reader(dataset)
-    if not is_new and not start.is_training_data(reader, fitted):
+    if not is_new and not fitted.started_on(dataset):
         deliver(adapt(fitted, reader))
         return
     batch_size = options.batch_size or recipe.batch_size
@@ -82,7 +83,7 @@ def train(
             validation=run.validation,
             early_stopping=options.early_stopping,
             show_progress=options.show_progress,
-            after_epoch=_Checkpoints(fitted, run, schedule, Path(folder)) if folder else None,
+            after_epoch=_Checkpoints(fitted, run, schedule, folder) if folder else None,
         )
         try:
             with lightning.interruptible(trainer), seeded(settings.seed, device):
@@ -145,7 +146,7 @@ def _prepare(
     others, cells = companions.read(fitted, reader.layout, sample.rows, sample.cells), sample.cells
     partition = targets = neighbours = None
     if is_new:
-        progress.data_digest = start.digest(reader)
+        progress.data_digest = reader.dataset.digest
     if is_new and settings.recipe.guided:
         neighbours = nearest_neighbours(cells.type_features.to(reader.device), N_CANDIDATES)
         partition = start.find_partition(reader, sample, neighbours, settings, others)
@@ -236,12 +237,15 @@ def _report(fitted: Fitted) -> None:
 class _Checkpoints:
     """Saves the model now and then. It holds no AnnData, so that it can go to another process."""
 
-    def __init__(self, fitted: Fitted, run: _Run, schedule: Schedule, folder: Path):
+    def __init__(self, fitted: Fitted, run: _Run, schedule: Schedule, folder: Folder):
         self.fitted, self.run, self.schedule, self.folder = fitted, run, schedule, folder
         self.due = 0.0
 
     def __call__(self) -> None:
         if time.monotonic() >= self.due or not self.fitted.progress.steps_left:
             usable = self.run.conclude(self.fitted, self.schedule, None)
-            _saving.save(usable, self.folder, "", True, None, {}, {})
+            try:
+                self.folder.checkpoint(usable)
+            except InputError as error:  # someone has saved there since the run began
+                warn(f"Training goes on without a checkpoint. {error}")
             self.due = time.monotonic() + SECONDS_PER_CHECKPOINT

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from hashlib import sha256
 
 import numpy as np
 import pandas as pd
@@ -32,7 +31,7 @@ def known_labels(fitted: Fitted, reader: CellReader) -> pd.Categorical | None:
     key = fitted.schema.labels_key
     if key is None or fitted.catalogue is not None:
         return None
-    return read_labels(reader.dataset.adata, key, fitted.schema.unlabeled_category)
+    return read_labels(reader.dataset.source, key, fitted.schema.unlabeled_category)
 
 
 def read(reader: CellReader, rows: np.ndarray) -> Sample:
@@ -139,19 +138,6 @@ def find_partition(
     if sample.labels is not None:
         found.names[: len(sample.labels.categories)], found.pinned = sample.labels.categories, given
     return found
-
-
-def digest(reader: CellReader) -> str:
-    """A mark of the cells, which their units and the order of their genes do not change."""
-    n_detected = reader.layout.survey.n_detected[reader.layout.columns] * (
-        reader.layout.columns >= 0
-    )
-    return sha256(n_detected.astype(np.int64).tobytes()).hexdigest()
-
-
-def is_training_data(reader: CellReader, fitted: Fitted) -> bool:
-    """Whether the model started on these cells. Format 1 kept only their number."""
-    return fitted.progress.data_digest in (digest(reader), str(reader.dataset.n_cells))
 
 
 def _require_enough(n_cells: int, n_types: int | None) -> None:

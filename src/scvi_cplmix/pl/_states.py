@@ -8,7 +8,8 @@ import scanpy as sc
 from anndata import AnnData
 from matplotlib.axes import Axes
 
-from scvi_cplmix._data.covariates import as_list, obs_column
+from scvi_cplmix._data.covariates import as_list
+from scvi_cplmix._data.roles import source_of
 from scvi_cplmix._messages import InputError, examples
 from scvi_cplmix._model import CplMixVI
 from scvi_cplmix.pl._canvas import finish, literal, panel, panels
@@ -40,12 +41,12 @@ def states(
         raise InputError(f"`axes` must be below {len(table)}, the number of states, not {axes}.")
     obs = pd.DataFrame(index=map(str, range(inside.sum())))
     if color is not None:
-        data: AnnData = model.adata if adata is None else adata
-        is_gene = color not in data.obs.columns
+        source = source_of(model.adata if adata is None else adata)
+        is_gene = color not in source.column_names
         obs["color"] = (
             model.get_state_expression(cell_type, adata=adata, genes=color).to_numpy()[:, 0]
             if is_gene
-            else obs_column(data, color).array[inside]
+            else source.column(color).array[inside]
         )
     cells = AnnData(obs=obs, obsm={"state": model.get_state(adata, indices=inside)[:, list(axes)]})
     drawn = panel(ax, (5, 4))
@@ -97,7 +98,8 @@ def traversal(
     axes, groups = panels(ax, len(names)), np.full(len(observed), "observed")
     if groupby is not None:
         inside = (model.get_cell_type_assignments(adata) == str(cell_type)).to_numpy()
-        groups = obs_column(model.adata if adata is None else adata, groupby).to_numpy(str)[inside]
+        source = source_of(model.adata if adata is None else adata)
+        groups = source.column(groupby).to_numpy(str)[inside]
     for (gene, values), name, drawn in zip(observed.items(), names, axes, strict=True):
         for k, (group, own) in enumerate(values.groupby(groups)):
             color = model.type_colors[str(cell_type)] if groupby is None else f"C{k}"

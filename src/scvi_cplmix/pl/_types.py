@@ -6,7 +6,7 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from scipy.cluster import hierarchy
 
-from scvi_cplmix._data.covariates import obs_column
+from scvi_cplmix._data.roles import source_of
 from scvi_cplmix._model import CplMixVI
 from scvi_cplmix.pl._canvas import finish, label_ticks, literal, panel, room_for
 
@@ -74,7 +74,7 @@ def compare(
     >>> scvi_cplmix.pl.compare(model, "leiden")
     """
     types = model.get_cell_type_assignments(adata)
-    column = obs_column(model.adata if adata is None else adata, key)
+    column = source_of(model.adata if adata is None else adata).column(key)
     is_quantity = pd.api.types.is_numeric_dtype(column) and (
         column.nunique() > (N_BINS if pd.api.types.is_float_dtype(column) else MAX_CATEGORIES)
     )

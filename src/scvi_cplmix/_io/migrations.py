@@ -91,4 +91,13 @@ def _catalogue_from_1(old: dict[str, Any], weights: Weights) -> dict[str, Any]:
     }
 
 
-STEPS = [_from_1]
+def _from_2(weights: Weights, saved: dict[str, Any]) -> None:
+    saved["data_file_"] = "adata.h5ad" if saved.pop("has_data_") else None
+    saved["schema_"]["names_tell_kinds"] = False
+    # Edits were not recorded, so their outcome tells one state of a model from another.
+    types, progress = saved["catalogue_"] or {}, saved["progress_"]
+    outcome = types.get("leaf_names"), types.get("dropped"), progress["steps_done"]
+    progress["revisions"] = [sha256(repr(outcome).encode()).hexdigest()]
+
+
+STEPS = [_from_1, _from_2]

@@ -1,0 +1,1 @@
+"""Saved models: their folders, their format, and the way from older formats."""
