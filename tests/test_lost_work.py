@@ -1,6 +1,7 @@
 """Saves that meet other saves, are killed, or hold cells that lie on disk."""
 
 import copy
+import gc
 import pickle
 import shutil
 import time
@@ -143,6 +144,17 @@ def on_disk(adata, folder, form):
         mudata.MuData({"rna": adata}).write_h5mu(path := folder / "cells.h5mu")
         return mudata.read_h5mu(path, backed="r")
     return anndata.read_h5ad(path, backed="r")
+
+
+@pytest.mark.parametrize("form", ["view", "modality", "backed modality"])
+def test_parts_of_files_are_copied(adata, probabilities, tmp_path, form):
+    if form == "view":
+        data = on_disk(adata, tmp_path, "backed")[:300]
+    else:
+        mudata.MuData({"rna": adata, "more": adata[:, :5].copy()}).write_h5mu(tmp_path / "m.h5mu")
+        data = mudata.read_h5mu(tmp_path / "m.h5mu", backed="backed" in form)["rna"]
+        gc.collect()  # the other modality
+    assert_same_probabilities(copy.deepcopy(trained(data)), probabilities)
 
 
 @pytest.mark.parametrize("form", ["backed", "lazy h5ad", "lazy zarr", "backed mudata"])

@@ -15,19 +15,20 @@ NAMES = {
         "NegPrb3", "Negative10", "SystemControl197", "FalseCode2", "NegProbe-WTX", "Blank-37",
         "blank_1", "Blank3", "BLANK_0006", "NegControlProbe_00042", "NegControlCodeword_0500",
         "UnassignedCodeword_0001", "DeprecatedCodeword_0159", "Intergenic_Region_10000",
-        "antisense_PROKR2", "ERCC-00002",
+        "antisense_PROKR2", "ERCC-00002", "gSpikein-ERCC-00012",
     ],
     "protein": [
         "CD3|CD3E|AHS0033|pAbO", "CD4:SK3|CD4|AHS0032|pAbO", "CD8_TotalSeqB", "ADT_CD19",
         "IgG1_control_TotalSeqC", "CD14_PROT", "CD56-ADT", "CD45RA-AB", "anti-human CD25",
+        "Hu.CD3_UCHT1", "HuMs.CD44", "Isotype_MOPC.21", "IgG2a_control",
     ],
     "tags": ["Hashtag1", "HTO_A", "HTO3", "CMO301", "SampleTag01_hs|stAbO", "Hashtag2_TotalSeqC"],
-    "peaks": ["chr1:10109-10357", "chrX-180730-181630", "GL000194.1:55810-56693"],
+    "peaks": ["chr1:10109-10357", "chrX-180730-181630", "1:816-1200", "GL000194.1:55810-56693"],
     "gene": [
         "ERCC1", "ERCC6L2", "NEGR1", "neg-1", "adt-1", "ADTRP", "ADT1", "BLNK", "H2-Ab1", "abd-A",
         "AB019441.29", "ANTXR1", "CITED2", "PROS1", "HTR2A", "CD8A", "CD3E-AS1", "CHRNA1", "CMO1",
         "RP11-34P13.7", "HLA-DRA", "1110002E22Rik", "ENSG00000141510.17", "1-Mar", "44256",
-        "CD3E|NM_000733.3|Reference_end", "GRCh38_ABCA1",
+        "CD3E|NM_000733.3|Reference_end", "GRCh38_ABCA1", "Ms4a1", "IGHG1", "ms(2)34Fe",
     ],
 }  # fmt: skip
 

@@ -10,6 +10,7 @@ from tests.helpers import ari, refused, trained
 BLANKS = [
     "NA", "na", "N/A", "#N/A", "n.a.", "<NA>", "NaN", "NONE", "null", "", " ", "-", "?", "-1",
     "Unknown", "UNKNOWN ", "unassigned", "Not assigned", "unlabelled", "Unlabeled", "no_label",
+    "(blank)", "#NV", "#VALUE!", "n.d.", "-999",
 ]  # fmt: skip
 
 
@@ -22,10 +23,10 @@ def with_labels(adata, names, blanks):
 
 @pytest.mark.parametrize("dtype", [object, "category", "string"])
 def test_every_usual_spelling_means_no_label(adata, dtype):
-    truth = with_labels(adata, ["NK", "Na+", "Naive"], BLANKS)
+    truth = with_labels(adata, ["NB", "Na+", "Naive"], BLANKS)
     adata.obs["known"] = adata.obs["known"].astype(dtype)
     model = trained(adata, {"labels_key": "known"}, 1)
-    assert sorted(model.type_names) == ["NK", "Na+", "Naive"]
+    assert sorted(model.type_names) == ["NB", "Na+", "Naive"]
     assert ari(model, truth) == 1
 
 

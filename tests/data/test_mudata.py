@@ -104,12 +104,15 @@ def test_reordered_modalities_leave_each_cell_its_label(clean, expected, tmp_pat
     mdata.mod["rna"], mdata.mod["prot"] = mdata["rna"][::-1].copy(), mdata["prot"][::-1].copy()
     assert_same_by_name(model, expected)
     model.annotate()
+    mdata.obsm["rows"] = np.arange(300)[:, None]
     model.save(tmp_path, save_anndata=True)
     assert_same_by_name(model, expected)
     loaded = CplMixVI.load(tmp_path)
     assert_same_by_name(loaded, expected)
     assert list(loaded.adata.obs["cplmix"][expected.index]) == list(expected.idxmax(axis=1))
-    mdata.update()
+    rows = pd.Series(loaded.adata.obsm["rows"][:, 0], loaded.adata.obs_names)
+    assert list(rows[expected.index]) == list(range(300))
+    mdata = MuData(dict(mdata.mod))
     model.adata = mdata
     assert_same_by_name(model, expected)
 
@@ -207,6 +210,7 @@ def test_each_modality_gives_the_batch_of_its_own_cells():
 @pytest.mark.parametrize("setup", [{"use_raw": True}, {"layer": "umi"}])
 def test_counts_may_lie_anywhere(clean, expected, setup):
     rna, protein = parts()
+    protein.layers["positive"] = (protein.X > 50).astype("float32")
     protein.layers["counts"], protein.X = protein.X, np.log1p(protein.X) - 3
     rna.raw, rna.layers["umi"] = rna.copy(), rna.X.copy()
     rna.X = rna.X.toarray() - 1
@@ -241,3 +245,44 @@ def test_cell_names_that_do_not_match_are_the_cause(clean):
     protein.obs_names = [*rna.obs_names[:5], *protein.obs_names[5:]]
     with refused("Only 5 cells have both .* same name"):
         CplMixVI.setup_mudata(MuData({"rna": rna, "prot": protein}))
+
+
+@pytest.mark.parametrize("case", ["hashtags", "removed since raw was set"])
+def test_features_that_are_no_antibodies_of_the_panel_change_nothing(expected, case):
+    rna, protein = parts()
+    stem = "Hashtag{}_TotalSeqB" if case == "hashtags" else "removed{}"
+    more = pd.DataFrame(900 * np.eye(6)[SAMPLES], rna.obs_names).rename(columns=stem.format)
+    wider = anndata.AnnData(more.join(protein.to_df()))
+    if case != "hashtags":
+        protein.raw, wider = wider, log_normalised(protein)
+        wider.raw = protein.raw.to_adata()
+    model = fitted(MuData({"rna": rna, "prot": wider}), batch_key="batch")
+    assert list(model.predict_modality("prot")) == list(protein.var_names)
+    assert_same_by_name(model, expected)
+
+
+@pytest.mark.parametrize("key", ["chosen", "rna:own", None])
+def test_a_gene_mask_may_lie_in_either_var(key):
+    mdata = joined()
+    genes = list(mdata["rna"].var_names[:40])
+    mdata["rna"].var["own"] = mdata["rna"].var_names.isin(genes)
+    mdata.var[key or "highly_variable"] = mdata.var_names.isin(genes)
+    CplMixVI.setup_mudata(mdata, mask_var=key)
+    assert CplMixVI(mdata).get_var_names() == genes
+
+
+def test_plots_of_states_pass_over_cells_without_rna():
+    rna, protein = parts()
+    model = fitted(MuData({"rna": rna[:250].copy(), "prot": protein}))
+    n_cells = (model.get_cell_type_assignments()[rna.obs_names[:250]] == "0").sum()
+    drawn = pl.states(model, "0", color="gene3", show=False)
+    assert len(drawn.collections[0].get_offsets()) == n_cells
+    drawn = pl.traversal(model, "0", groupby="group", show=False)[0]
+    assert sum(len(dots.get_offsets()) for dots in drawn.collections) == n_cells
+
+
+def test_cells_that_left_every_modality_are_noticed():
+    mdata = joined()
+    mdata.mod["rna"], mdata.mod["prot"] = mdata["rna"][7:].copy(), mdata["prot"][7:].copy()
+    with pytest.warns(UserWarning, match="7 of mdata.obs_names are in no modality"):
+        CplMixVI.setup_mudata(mdata)

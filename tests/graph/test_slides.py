@@ -52,6 +52,7 @@ def test_the_advice_works_and_queries_are_checked_too():
 
 
 @pytest.mark.parametrize("design", ["aligned sections", "fields of view", "mixed donors", "pairs"])
+@pytest.mark.filterwarnings("error:.* of the links")
 def test_links_across_batches_that_are_meant_are_kept(design):
     adata = slides(ROWS, ROWS) if design in ("aligned sections", "pairs") else slides(ROWS)
     if design == "fields of view":
@@ -63,3 +64,19 @@ def test_links_across_batches_that_are_meant_are_kept(design):
     setup = {"graph_key": "links", "sample_key": "slide"}
     model = trained(adata, setup, 3, graph_prior="type", n_types=3)
     assert ari(model, adata.obs["truth"]) > 0.85
+
+
+def test_slides_that_overlap_in_part_get_a_warning():
+    adata = slides(ROWS, COLUMNS)
+    places = np.vstack([GRID, GRID + np.array([0.5, 19.5])])
+    adata.obsp["links"] = kneighbors_graph(places, 6)
+    with pytest.warns(UserWarning, match="join cells of different 'slide'"):
+        untrained(adata, {"graph_key": "links", "batch_key": "slide"}, graph_prior="type")
+
+
+def test_clones_may_change_between_samples():
+    adata, rng = slides(ROWS, COLUMNS), np.random.default_rng(0)
+    clones = 20 * np.tile(ROWS, 2) + rng.integers(20, size=adata.n_obs)
+    adata.obsp["links"] = sparse.csr_matrix(clones[:, None] == clones)
+    model = trained(adata, {"graph_key": "links", "sample_key": "slide"}, 3)
+    assert ari(model, adata.obs["truth"]) > 0.9

@@ -19,14 +19,13 @@ CELLS_PER_BLOCK = 128
 def user_mask(source: Source, mask_var: object, genes: Genes) -> np.ndarray | None:
     """Those of the matrix's `genes` that the user picked, or `None` if they left it to us."""
     adata = source.rna
-    if mask_var is None:
-        if "highly_variable" not in adata.var.columns:
+    if mask_var is None or isinstance(mask_var, str):
+        key = mask_var
+        mask_var = source.gene_column(key or "highly_variable")
+        if mask_var is None and key is None:
             return None
-        mask_var = "highly_variable"
-    if isinstance(mask_var, str):
-        if mask_var not in adata.var.columns:
-            raise InputError(f"`mask_var` names no column of adata.var: {mask_var!r}.")
-        mask_var = np.asarray(adata.var[mask_var])
+        if mask_var is None:
+            raise InputError(f"`mask_var` names no column of adata.var: {key!r}.")
     picked = as_mask(mask_var, pd.Index(adata.var_names), "genes")
     if picked is None:
         raise InputError(

@@ -22,12 +22,13 @@ TITLES = {
 NAMES = {
     "controls": r"neg(?:ative)?\.?(?:prb|probe|control|ctrl)|negative\.?\d|blank(?:\.|\d)"
     r"|(?:system|genomic)\.?control|false\.?code|(?:unassigned|deprecated)\.?codeword"
-    r"|intergenic\.region|antisense\.[a-z]|ercc\.?00\d{3}",
+    r"|intergenic\.region|antisense\.[a-z]|(?:.*\.)?ercc\.?00\d{3}|sirv\d{3}",
     "tags": r"(?:.*\.)?(?:hash\.?tag|sample\.?tag\.?\d|stabo(?:\.\d+)?$)"
     r"|hto(?:\.|\d|[a-z]$)|cmo\.?\d{3}",
     "protein": r".*total\.?seq|.*\.(?:pabo|adt|prot|protein|cite)(?:\.\d+)?$|.*\.ahs\d{4}\."
-    r"|(?:adt|prot|cite|ab|anti)\.[a-z]|.*\.ab\.$|cd\d+[a-z]*\.ab$",
-    "peaks": r"(?:chr[^.]*|(?:gl|ki|jh)\d+\.\d|\d\d?|[xy])\.\d{4,}\.\d{4,}$",
+    r"|(?:adt|prot|cite|ab|anti)\.[a-z]|.*\.ab\.$|cd\d+[a-z]*\.ab$"
+    r"|(?:hu|ms|hums|humsrt|msrt)\.[a-z]|.*\.total[abc]$|.*isotype|ig[gm]\w{0,2}\.(?:control|ctrl)",
+    "peaks": r"(?:chr[^.]*|(?:gl|ki|jh)\d+\.\d|x?\d\d?|[xy])\.\d{3,}\.\d{4,}$",
 }
 BY_NAME = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in NAMES.items()))
 PUNCTUATION = re.compile(r"[\W_]+")

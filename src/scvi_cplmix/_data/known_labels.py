@@ -9,10 +9,10 @@ from scvi_cplmix._config import MAX_TYPES
 from scvi_cplmix._data.source import Source
 from scvi_cplmix._messages import InputError, examples, logger, warn
 
-# The last number is how R stores a missing integer.
-NO_LABEL_NUMBERS = ("-1", "-1.0", "-2147483648")
+# Negative numbers, such as R's missing integer, and a spreadsheet's errors in any language.
+NO_LABEL_CODES = r"-\d+(\.0)?|#[A-Z][A-Z/0]+[!?]?"
 NO_LABEL_WORDS = (
-    r"|na|nan|nat|nacharacter|none|null|nil|missing|empty|tbd|unk"
+    r"|na|nan|nat|nacharacter|none|null|nil|missing|empty|blank|nd|tbd|unk|unkown|unsure|uncertain"
     r"|(un|not|non)(known|labell?ed|assigned|annotated|classified|defined|determined|identified"
     r"|specified|available|applicable)(cells?|celltype|type)?|no(label|annotation|data|value|call)"
 )
@@ -53,7 +53,7 @@ def check_labels(source: Source, key: str, unlabeled: str | None) -> None:
         warn(f"No cell has a label in adata.obs[{key!r}], so the types are found without any.")
     message = f"{labels.notna().sum():,} cells have a label."
     if blanks := [value for value in values if value not in labels.categories]:
-        message += f" Taken for no label: {examples(blanks, 8)}."
+        message += f" Taken for no label: {examples(blanks, 30)}."
     logger.info(message)
 
 
@@ -66,7 +66,7 @@ def as_text(label: object) -> str:
 
 def _means_none(name: str) -> bool:
     letters = re.sub(PUNCTUATION, "", name.casefold())
-    return name in NO_LABEL_NUMBERS or re.fullmatch(NO_LABEL_WORDS, letters) is not None
+    return bool(re.fullmatch(NO_LABEL_CODES, name) or re.fullmatch(NO_LABEL_WORDS, letters))
 
 
 def _is_like(name: str, unlabeled: str | None) -> bool:

@@ -9,9 +9,10 @@ from scipy import sparse
 
 from scvi_cplmix._config import MIN_CELLS, one_of
 from scvi_cplmix._data.genes import MIN_SHARED, find_respelled
+from scvi_cplmix._data.kinds import kinds_by_name
 from scvi_cplmix._data.matrix import are_counts
-from scvi_cplmix._data.source import Source
-from scvi_cplmix._messages import InputError, examples, warn
+from scvi_cplmix._data.source import Source, Table
+from scvi_cplmix._messages import InputError, examples, logger, warn
 
 KINDS = ("protein", "peaks", "continuous")
 MAX_DENSE_FEATURES = 5000
@@ -61,15 +62,36 @@ def for_training(source: Source, kinds: Mapping[str, str]) -> dict[str, Measured
                 f"adata.obsm has no {key!r}; it has {examples(source.data.obsm, 8) or 'no keys'}. "
                 "To use the antibodies or peaks among the genes, the key is 'protein' or 'peaks'."
             )
-        found[key] = read(source, key, kind)
+        table = _without_tags(source.table(key, kind), key, kind)
+        if table.origin:
+            logger.info(f"The counts of {key!r} are read from {table.origin}.")
+        found[key] = _measured(table, key, kind)
         if (n_present := found[key].present.sum()) < MIN_CELLS:
             raise InputError(f"Only {n_present} cells have {key!r}, and {MIN_CELLS} are needed.")
     return found
 
 
-def read(source: Source, key: str, kind: str, wanted: list[str] | None = None) -> Measured:
+def read(source: Source, key: str, kind: str, wanted: list[str]) -> Measured:
     """A modality that the data offer under this key, with the `wanted` features."""
-    stored, names, lacking = source.table(key, kind)
+    measured = _measured(source.table(key, kind), key, kind)
+    return measured if wanted == measured.names else _aligned(measured, key, wanted)
+
+
+def _without_tags(table: Table, key: str, kind: str) -> Table:
+    """Hashtags often come among the antibodies, and would cut each type by sample."""
+    if kind == "peaks":
+        return table
+    names = pd.Index(table.features, dtype=object)
+    is_tag = np.isin(kinds_by_name(names), ("tags", "controls"))
+    if is_tag.all() or not is_tag.any():
+        return table
+    logger.info(f"Tags and controls in {key!r} are left out: {examples(names[is_tag])}.")
+    kept = np.flatnonzero(~is_tag)
+    return table._replace(values=table.values[:, kept], features=list(names[kept]))
+
+
+def _measured(table: Table, key: str, kind: str) -> Measured:
+    stored, names, lacking, _ = table
     if np.dtype(stored.dtype).kind not in "biuf" or stored.ndim != 2:
         raise InputError(f"Modality {key!r} must be a table of numbers, with a row for each cell.")
     if kind != "peaks" and stored.shape[1] > MAX_DENSE_FEATURES:
@@ -97,8 +119,7 @@ def read(source: Source, key: str, kind: str, wanted: list[str] | None = None) -
             "fractional values, as after CLR or scaling. Give its counts, or set it up as "
             "'continuous'."
         )
-    measured = Measured(key, kind, names, values, present)
-    return measured if wanted is None or wanted == names else _aligned(measured, key, wanted)
+    return Measured(key, kind, names, values, present)
 
 
 def is_unnamed(features: list[str]) -> bool:
@@ -125,7 +146,8 @@ def _aligned(measured: Measured, key: str, wanted: list[str]) -> Measured:
     if lacks_names or (columns >= 0).mean() < MIN_SHARED:
         raise InputError(
             f"Modality {key!r} has {len(names):,} features, too few of which can be matched by "
-            f"name with the model's {n_wanted:,}."
+            f"name with the model's {n_wanted:,}: it has {examples(names[:2])}, and the model "
+            f"{examples(wanted[:2])}. Rename them to match, or leave the modality out."
         )
     if (columns < 0).any():
         warn(f"{found}. The others are given their mean in the training cells.")

@@ -1,5 +1,6 @@
 """Reads a MuData. Its modalities may hold other cells than it does, and in any order."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,8 @@ from scvi_cplmix._data.genes import describe
 from scvi_cplmix._data.matrix import Location, Reordered, holds_counts, locations, read_columns
 from scvi_cplmix._data.source import Source, Table, obs_column, obsp_matrix
 from scvi_cplmix._messages import InputError, examples, warn
+
+COUNT_LAYERS = r"(?i)count|umi|^raw$"
 
 
 class MuSource(Source):
@@ -75,6 +78,13 @@ class MuSource(Source):
         if self.rna_key is None or self.blank_rna is not None:
             return matrix
         return self._aligned(matrix, self.rna_key)
+
+    def gene_column(self, key: str) -> Any:
+        """A value for each of the RNA's features, from its own `var` or else the MuData's."""
+        own = super().gene_column(key.removeprefix(f"{self.rna_key}:"))
+        if own is not None or key not in self.data.var.columns:
+            return own
+        return self.data.var[key][np.ravel(self.data.varmap[self.rna_key]) > 0]
 
     @property
     def column_names(self) -> list[str]:
@@ -163,15 +173,30 @@ class MuSource(Source):
         return True
 
     def table(self, key: str, kind: str) -> Table:
-        """One of those that are `offered`. Counts are sought in all of its matrices."""
+        """One of those that are `offered`, with the features that it has now."""
         part = self.data.mod[key]
-        places = sorted(locations(part), key=self.location.distance)
-        if kind != "continuous":
-            places = [place for place in places if holds_counts(place.matrix(part))] or places
-        matrix = self._aligned(places[0].matrix(part), key)
-        names = describe(part, use_raw=True)[0].names if places[0].use_raw else part.var_names
-        values = read_columns(matrix, np.arange(len(names)))
-        return Table(values, list(map(str, names)), self._places(key) < 0)
+        place = self._place_of_values(part, kind)
+        columns = np.arange(part.n_vars)
+        if place.use_raw:
+            columns = describe(part, use_raw=True)[0].find(describe(part, use_raw=False)[0])
+        matrix = self._aligned(place.matrix(part), key)
+        is_found = columns >= 0
+        values = read_columns(matrix, np.arange(matrix.shape[1]))
+        values = values[:, columns[is_found]] if place.use_raw else values
+        origin = "" if place in (self.location, Location()) else str(place)
+        origin = origin.replace("adata", f"mdata[{key!r}]")
+        names = list(map(str, part.var_names[is_found]))
+        return Table(values, names, self._places(key) < 0, origin)
+
+    def _place_of_values(self, part: AnnData, kind: str) -> Location:
+        """Where the RNA's are, or else `X`. Counts are also sought where names promise them."""
+        present = locations(part)
+        usual = [place for place in (self.location, Location()) if place in present] or present
+        if kind == "continuous":
+            return usual[0]
+        named = [x for x in present if x.use_raw or re.search(COUNT_LAYERS, x.layer or "")]
+        named.sort(key=lambda place: place.layer != "counts")
+        return next((x for x in usual + named if holds_counts(x.matrix(part))), usual[0])
 
     def _in_order(self) -> list[str]:
         return list(dict.fromkeys([*self.used, *self.data.mod]))
@@ -202,6 +227,16 @@ class MuSource(Source):
 
     def _aligned(self, matrix: Any, key: str) -> Any:
         return matrix if self._is_in_order(key) else Reordered(matrix, self._places(key))
+
+
+def warn_of_removed_cells(mdata: MuData) -> None:
+    """Say so if the MuData lists cells that none of its modalities has any more."""
+    is_present = np.any([mdata.obs_names.isin(part.obs_names) for part in mdata.mod.values()], 0)
+    if not is_present.all():
+        warn(
+            f"{(~is_present).sum():,} of mdata.obs_names are in no modality, and will get no type. "
+            "After filtering or renaming cells in a modality, call `mdata.update()`."
+        )
 
 
 def has_values(part: AnnData) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from scvi_cplmix._data.genes import find_respelled
 from scvi_cplmix._messages import InputError, examples
 
 # Concatenation leaves a missing value where a gene had no mark, and saving turns marks into text.
@@ -34,7 +35,7 @@ def _aligned(index: pd.Index, names: pd.Index, what: str) -> np.ndarray:
         raise InputError(
             f"The mask is in another order, and {what} have repeated names. Make them unique."
         )
-    places = index.get_indexer(wanted)
+    places = find_respelled(wanted.astype(str), index.astype(str), index.get_indexer(wanted))
     if (places < 0).any():
         raise InputError(
             "The mask is a Series, so it is matched by its index, which lacks "

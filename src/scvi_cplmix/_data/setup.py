@@ -17,7 +17,7 @@ from scvi_cplmix._data.dataset import Dataset, Layout
 from scvi_cplmix._data.graph import read_graph
 from scvi_cplmix._data.known_labels import as_text, check_labels
 from scvi_cplmix._data.matrix import Location, locate, locations
-from scvi_cplmix._data.mudata import MuSource
+from scvi_cplmix._data.mudata import MuSource, warn_of_removed_cells
 from scvi_cplmix._data.schema import Schema, require_anndata
 from scvi_cplmix._data.source import Source
 from scvi_cplmix._data.survey import WrongMatrixError, survey
@@ -65,6 +65,7 @@ def remember_mudata(
     rna_key, kinds = roles.for_training(mdata, rna_key, modality_keys)
     source = MuSource(mdata, locate(mdata.mod[rna_key], layer, use_raw), rna_key, kinds)
     source.require_aligned()
+    warn_of_removed_cells(mdata)
     _remember(source, rna_key, modality_keys=kinds, **options)
 
 

@@ -19,6 +19,8 @@ class Table(NamedTuple):
     features: list[str]
     lacking: np.ndarray | None = None
     """A mask of the cells whose rows are only filled in."""
+    origin: str = ""
+    """Where it was found, if that is not where the user said."""
 
 
 class Source:
@@ -57,6 +59,10 @@ class Source:
     def features(self, use_raw: bool) -> tuple[Genes, np.ndarray]:
         """The columns of the RNA's matrices, and the kind of each."""
         return describe(self.rna, use_raw, self.names_tell_kinds)
+
+    def gene_column(self, key: str) -> Any:
+        """A value for each of the RNA's features, or `None` if `var` has no such column."""
+        return np.asarray(self.rna.var[key]) if key in self.rna.var.columns else None
 
     @property
     def column_names(self) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from scvi_cplmix._config import Settings
 from scvi_cplmix._data.dataset import Dataset
-from scvi_cplmix._data.overlay import refuse_overlay
+from scvi_cplmix._data.overlay import check_overlay
 from scvi_cplmix._data.padding import unmeasured
 from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._features.cells import Cells
@@ -70,7 +70,7 @@ class Fitted:
 
     def _check_graph(self, dataset: Dataset) -> None:
         keys = self.schema.covariates.batch_key, self.schema.sample_key
-        refuse_overlay(dataset, keys, self.settings.graph_prior or "state")
+        check_overlay(dataset, keys, self.settings.graph_prior or "state")
 
     def started_on(self, dataset: Dataset) -> bool:
         """Whether these are the training cells. Format 1 kept only their number."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import anndata
 import mudata
+import numpy as np
 from anndata import AnnData
 from mudata import MuData
 
@@ -53,5 +54,22 @@ def _frame(table: Any) -> Any:
 
 def _mudata_stand_in(mdata: MuData) -> MuData:
     parts = {key: _stand_in(part) for key, part in mdata.mod.items()}
-    annotations = {name: getattr(mdata, name).copy() for name in (*ANNOTATIONS, "obsmap", "varmap")}
+    names = (*ANNOTATIONS, "obsmap", "varmap")
+    annotations = {name: getattr(mdata, name).copy() for name in names}
+    if not all(_is_current(mdata, key) for key in parts):
+        # Writing updates the MuData, which some versions of mudata cannot do beside an `obsm`.
+        updated = MuData(parts, axis=mdata.axis)
+        cells = AnnData(obs=mdata.obs, obsm=dict(mdata.obsm), obsp=dict(mdata.obsp))
+        cells = cells[updated.obs_names].copy()
+        annotations |= {"obs": cells.obs, "obsm": dict(cells.obsm), "obsp": dict(cells.obsp)}
+        annotations["obsmap"] = updated.obsmap
     return MuData(parts, axis=mdata.axis, **annotations)
+
+
+def _is_current(mdata: MuData, key: str) -> bool:
+    """Whether the MuData knows the present order of a modality's cells."""
+    rows = np.ravel(mdata.obsmap.get(key, [])).astype(int) - 1
+    own = mdata.mod[key].obs_names
+    if (rows >= 0).sum() != len(own):
+        return False
+    return own[rows[rows >= 0]].equals(mdata.obs_names[rows >= 0])

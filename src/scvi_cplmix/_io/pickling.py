@@ -7,7 +7,7 @@ from typing import Any
 
 import h5py
 from anndata import AnnData
-from mudata._core.file_backing import MuDataFileManager
+from mudata._core.file_backing import AnnDataFileManager, MuDataFileManager
 
 from scvi_cplmix._data.dataset import Dataset
 from scvi_cplmix._data.matrix import is_in_memory, locations
@@ -18,11 +18,17 @@ def packed(dataset: Dataset | None) -> Dataset | bytes | None:
     """The dataset in a form that can be pickled. Open files become their paths."""
     if dataset is None:
         return None
-    data = dataset.source.data
-    if isinstance(data, AnnData) and all(is_in_memory(x.matrix(data)) for x in locations(data)):
+    if _is_plain(dataset.source.data):
         return dataset
     _FilesByPath(buffer := BytesIO()).dump(dataset)
     return buffer.getvalue()
+
+
+def _is_plain(data: object) -> bool:
+    """Whether it is an AnnData that refers to no file."""
+    if not isinstance(data, AnnData) or data.isbacked or isinstance(data.file, AnnDataFileManager):
+        return False
+    return all(is_in_memory(location.matrix(data)) for location in locations(data))
 
 
 def unpacked(dataset: Dataset | bytes | None) -> Dataset | None:
@@ -41,6 +47,7 @@ class _FilesByPath(pickle.Pickler):
         if isinstance(value, MuDataFileManager):
             # Its own way fails on a dead weak reference, in any MuData that came from a file.
             state = {key: part for key, part in vars(value).items() if key != "_adata_ref"}
+            state["_children"] = {child for child in value._children if child._adata is not None}
             return MuDataFileManager, (), state, None, None, _update
         if not isinstance(value, h5py.HLObject):
             return NotImplemented

@@ -33,7 +33,7 @@ def states(
     --------
     >>> scvi_cplmix.pl.states(model, "CD14 monocyte", color="condition")
     """
-    inside = (model.get_cell_type_assignments(adata) == str(cell_type)).to_numpy()
+    inside = _with_a_state(model, adata, cell_type)
     if not inside.any():
         raise InputError(f"No cell has type {cell_type!r}; try {examples(model.type_names)}.")
     table = model.get_state_axes(adata).loc[str(cell_type)]
@@ -97,7 +97,7 @@ def traversal(
     )
     axes, groups = panels(ax, len(names)), np.full(len(observed), "observed")
     if groupby is not None:
-        inside = (model.get_cell_type_assignments(adata) == str(cell_type)).to_numpy()
+        inside = _with_a_state(model, adata, cell_type)
         source = source_of(model.adata if adata is None else adata)
         groups = source.column(groupby).to_numpy(str)[inside]
     for (gene, values), name, drawn in zip(observed.items(), names, axes, strict=True):
@@ -112,3 +112,10 @@ def traversal(
     axes[0].set_ylabel("Log expression")
     axes[0].legend(frameon=False, markerscale=2)
     return finish(axes, ax, show)
+
+
+def _with_a_state(model: CplMixVI, adata: AnnData | None, cell_type: str) -> np.ndarray:
+    """A mask of a type's cells, without those that only another modality put there."""
+    inside = np.array(model.get_cell_type_assignments(adata) == str(cell_type))
+    inside[inside] = np.isfinite(model.get_state(adata, inside)[:, 0])
+    return inside
