@@ -10,6 +10,7 @@ from benchmarks.runner import run_jobs, summarise
 IMAGE_RESULTS = [Path(__file__).parent / "results" / f"images_{x}.csv" for x in ("gpu", "cpu")]
 SUITES = {
     "cells": "types in labelled h5ad files",
+    "counts": "molecules that the model was not shown",
     "images": "MNIST and dSprites",
     "graphs": "the graph priors",
     "planted": "simulations with a known number of types",

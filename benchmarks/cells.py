@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,9 +18,7 @@ from benchmarks.runner import Job, chosen, grid, timed
 from benchmarks.suite import NOT_UMIS, SUITE, Task, codes, held_out_rule
 from benchmarks.vaes import CascadeVAE, JointVAE
 from scvi_cplmix import RECIPES, CplMixVI
-from scvi_cplmix._features.modality import Modality
 from scvi_cplmix._features.projection import Projection
-from scvi_cplmix._partition import branches, neighbours
 
 Levels = list[np.ndarray]
 """A method's labels, followed by those of its other levels if it has any."""
@@ -39,24 +36,6 @@ def _leiden(task: Task, *resolutions: float) -> Levels:
 def _scvi_then_leiden(task: Task) -> Levels:
     latent = baselines.scvi_latent(task.adata, task.batch_key, task.seed)
     return [baselines.Leiden(latent, task.seed).at()]
-
-
-def _without_count_scores(task: Task) -> Levels:
-    def unchanged(rna: Modality, *arguments: object) -> object:
-        return rna.cells(*arguments[:3])
-
-    with patch.object(Modality, "fit_scores", unchanged):
-        return _levels(task.trained())
-
-
-def _without_branches(task: Task) -> Levels:
-    def at_once(*arguments: torch.Tensor) -> np.ndarray:
-        return neighbours.leiden(
-            neighbours.shared_neighbour_graph(arguments[-1]), branches.RESOLUTION
-        )
-
-    with patch.object(branches, "small_clusters", at_once):
-        return _levels(task.trained())
 
 
 def _paper_recipe(task: Task) -> Levels:
@@ -90,13 +69,13 @@ METHODS: dict[str, Callable[[Task], Levels]] = {
     "cascadevae": partial(_on_log_cpm, CascadeVAE),
     "arms_1": lambda task: _levels(task.trained(n_arms=1)),
     "arms_10": lambda task: _levels(task.trained(n_arms=10)),
-    "no_count_scores": _without_count_scores,
-    "no_branches": _without_branches,
+    "frozen": lambda task: _levels(task.trained(recipe=replace(DEFAULT, n_count_steps=0))),
     "one_step": lambda task: _levels(task.trained({"max_steps": 1})),
     "no_coupling": lambda task: _levels(task.trained(recipe=replace(DEFAULT, coupling_weight=0))),
 }
 DEFAULT_METHODS = ["cplmix", "leiden", "leiden_0.5"]
 GIVEN_K = ["cplmix_k", "leiden_k", "kmeans", "paper", "jointvae", "cascadevae"]
+WITHOUT_SUBSETS = ["scvi_leiden", "shipped", "one_step"]
 
 
 def jobs(options: Namespace) -> list[Job]:
@@ -123,7 +102,7 @@ def measure(options: Namespace, job: Job) -> dict[str, float]:
             result |= {
                 f"best_{name}": max(level[name] for level in scores) for name in ("ari", "macro_f1")
             }
-        if not options.thin and job.method not in (*GIVEN_K, "scvi_leiden"):
+        if not options.thin and job.method not in (*GIVEN_K, *WITHOUT_SUBSETS):
             result["subset_ari"] = _between_subsets(task, method)
     return result
 

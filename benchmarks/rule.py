@@ -16,7 +16,6 @@ from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._partition import consensus, evidence
 from scvi_cplmix._partition.labels import compact, cross_table, one_hot
 from scvi_cplmix._partition.merging import MergeRule
-from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._seeding import seeded
 from scvi_cplmix._train import start
 
@@ -52,10 +51,10 @@ def _case(task: Task, weight: float, half: str | None) -> Case:
     settings = Settings.chosen(None, None, None, None, "default", None, 0)
     reader = Fitted.untrained(schema, settings, dataset).reader(dataset)
     with seeded(100):
-        sample = start.fit_features(reader, reader.training_rows(), settings)
-        candidates = nearest_neighbours(sample.cells.type_features, evidence.N_CANDIDATES)
-        unseen = evidence.left_out(len(sample.rows), settings.n_arms)
-        arms = start.arms_evidence(reader, sample, unseen, candidates, None)
+        begun = start.fit_features(reader, reader.training_rows(), np.zeros(0, int), settings)
+        sample = begun.sample
+        candidates = start.neighbours(reader, sample.cells.type_features)
+        arms = start.arms_evidence(reader, begun, candidates, None)
     clusters = consensus.shared_clusters(arms)
     return Case(
         arms, clusters, cross_table(clusters, compact(task.truth[sample.rows])), weight, half

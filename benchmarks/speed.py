@@ -135,6 +135,7 @@ def _calls(model: CplMixVI, folder: str) -> dict[str, Callable[[], object]]:
             sorted({name for name in vars(CplMixVI) if name.startswith("get_")} - REFUSED), ()
         ),
         **dict.fromkeys(("get_state_genes", "get_state_traversal", "get_state_expression"), ("0",)),
+        "get_marginal_ll": (None, range(1000)),
         "get_pair_distances": ([[0, 1]],),
         **dict.fromkeys(("annotate", "predict", "posterior_predictive_sample"), ()),
         **dict.fromkeys(("differential_abundance", "differential_state"), ("condition",)),

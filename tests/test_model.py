@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scvi.model.base import BaseModelClass
+from sklearn.decomposition import PCA
 from sklearn.metrics import adjusted_rand_score, roc_auc_score, silhouette_score
 
 from scvi_cplmix import RECIPES, CplMixVI, InputError, Recipe, datasets
-from tests.helpers import ari_after_learning, small, trained, untrained
+from tests.helpers import ari_after_learning, log_normalised, small, trained, untrained
 
 
 def test_assignments_are_categories_numbered_by_size():
@@ -68,7 +69,10 @@ def test_collapse_is_reported(adata):
 
 
 def test_the_embedding_separates_types(adata, model):
-    features, truth = model.get_augmented_latent()[0].X, adata.obs["cell_type"]
+    features, truth = (
+        PCA(50).fit_transform(log_normalised(adata).X.toarray()),
+        adata.obs["cell_type"],
+    )
     score = silhouette_score(model.get_latent_representation(), truth)
     assert score > max(0.35, silhouette_score(features, truth))
 

@@ -126,7 +126,7 @@ def test_normalized_expression_is_linear_and_follows_its_arguments():
     np.testing.assert_allclose(some, own[["gene7", "gene2"]])
     with refused("batches are 'batch 0', 'batch 1'"):
         model.get_normalized_expression(transform_batch="x")
-    with refused("does not read 'CD4'"):
+    with refused("no gene 'CD4'"):
         model.get_normalized_expression(gene_list=["CD4"])
 
 

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, conv2d, normalize, unfold
 
 from benchmarks.images.geometry import square
-from scvi_cplmix._features.modality import WHITENING
 from scvi_cplmix._partition import evidence, partition
-from scvi_cplmix._partition.merging import RULE
+from scvi_cplmix._partition.merging import COMPONENT_RULE
 from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._partition.partition import Partition
 
 N_COMPONENTS = 100
+WHITENING = 0.4
 N_FILTERS = 64
 PATCH = 7
 GRIDS = (1, 2, 4)
@@ -38,7 +38,7 @@ def consensus(features: Tensor, neighbours: Tensor, n_types: int, n_arms: int) -
     """The types on which arms agree that each cluster some of the images."""
     features, unseen = features.cpu(), evidence.left_out(len(features), n_arms)
     arms = evidence.gather([features] * n_arms, unseen, neighbours.cpu(), None, None, 2 * n_types)
-    return partition.decide(arms, features, RULE, n_types, n_types)
+    return partition.decide(arms, features, COMPONENT_RULE, n_types, n_types)
 
 
 def learned_embedding(pixels: Tensor, n_types: int) -> Embed:

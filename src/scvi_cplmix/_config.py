@@ -56,7 +56,8 @@ class Recipe:
     """
 
     arms: Literal["linear", "dense"] = "linear"
-    """Linear arms work on principal components, and dense arms on log(1 + CPM) of the genes."""
+    """Linear arms work on the codes that they learn from counts, and dense arms on
+    log(1 + CPM) of the genes."""
     augmenter: Literal["neighbours", "autoencoder", "walk", "identity"] = "neighbours"
     """What makes the arms' copies. ``"walk"`` takes real cells, a few neighbours away."""
     coupling: Literal["agreement", "balanced_agreement", "aitchison", "perturbed_aitchison"] = (
@@ -85,6 +86,9 @@ class Recipe:
     """The training budget in passes over the cells."""
     n_arms: int = 5
     """The number of arms, unless the model is given its own."""
+    n_count_steps: int | None = None
+    """The steps in which linear arms learn the counts, before they agree on types. `None` fits
+    them to the data, and 0 is the control."""
 
     def __post_init__(self) -> None:
         for name in ("arms", "augmenter", "coupling"):
@@ -104,6 +108,8 @@ class Recipe:
         for name in ("n_steps", "n_epochs"):
             if getattr(self, name) is not None:
                 vars(self)[name] = whole_number(name, getattr(self, name), 1)
+        if self.n_count_steps is not None:
+            vars(self).update(n_count_steps=whole_number("n_count_steps", self.n_count_steps, 0))
         if self.arms == "dense" and self.guided:
             raise InputError(
                 "Dense arms cannot start from a partition. Pass `guided=False` too, or vary "

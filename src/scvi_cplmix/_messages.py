@@ -21,9 +21,9 @@ def warn(message: str) -> None:
     warnings.warn(message, UserWarning, stacklevel=3)
 
 
-def progress(task: str, n_cells: int) -> tqdm:
+def progress(task: str, n_cells: int, is_wanted: bool = True) -> tqdm:
     """A bar that appears only if the work takes long, and scvi-tools' verbosity allows it."""
-    is_silent = not logger.isEnabledFor(logging.INFO)
+    is_silent = not (is_wanted and logger.isEnabledFor(logging.INFO))
     return tqdm(
         desc=task,
         total=n_cells,

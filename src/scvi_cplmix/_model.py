@@ -17,11 +17,13 @@ from scvi_cplmix import _scvi
 from scvi_cplmix._analysis import (
     annotate,
     axes,
+    batches,
+    bounds,
     changes,
     copies,
     counts,
-    decoding,
     editing,
+    embedding,
     labels,
     markers,
     matching,
@@ -31,7 +33,7 @@ from scvi_cplmix._analysis import (
     report,
     states,
 )
-from scvi_cplmix._analysis.counts import Batches
+from scvi_cplmix._analysis.transfer import Batches
 from scvi_cplmix._config import Recipe, Settings
 from scvi_cplmix._data import setup
 from scvi_cplmix._data.covariates import Keys
@@ -50,8 +52,8 @@ LevelName = Literal["coarse", "default", "fine"]
 class CplMixVI(BaseModelClass):
     """Finds discrete cell types, and the continuous states within them.
 
-    Several mixture VAEs, the arms, each start from their own share of the cells and genes. The
-    types are what they agree on. Each then sees its own learned copy of a cell, and they train
+    Several VAEs, the arms, each learn the counts of their own share of the cells. The types are
+    what they agree on. Each then sees its own learned copy of a cell, and they train
     towards one labelling.
 
     Parameters
@@ -234,7 +236,8 @@ class CplMixVI(BaseModelClass):
         max_epochs, max_steps
             The budget of this call, in passes over the training cells or in steps. By default it
             is the recipe's, or what an interrupted run had left. The default recipe takes one pass,
-            but from 40 to 150 steps.
+            but from 40 to 150 steps. Before them, the first call lets each arm learn the counts,
+            for the recipe's `n_count_steps`.
         accelerator, devices
             Where to train, as in Lightning. Several devices share the budget, unless it is
             `max_steps`.
@@ -458,7 +461,7 @@ class CplMixVI(BaseModelClass):
         ``n_cells``, ``median_depth``, ``median_genes``
             The type's size, and its cells' counts and detected genes.
         ``stability``
-            How well each arm found the type from its own cells and genes, before coupling: the
+            How well each arm found the type from its own cells, before coupling: the
             mean Jaccard index with the arm's nearest group. NaN with one arm.
         ``agreement``
             How often two arms give the same type to copies of its cells. This is not accuracy.
@@ -561,17 +564,39 @@ class CplMixVI(BaseModelClass):
         """
         return report.merge_scores(self._fitted)
 
+    def get_batch_shifts(self, adata: AnnData | None = None) -> pd.DataFrame:
+        """How far the correction moves the cells of each batch, and of each other category.
+
+        Returns
+        -------
+        ``shift`` is the root mean square move of a level's cells, over the spread of the cells
+        within a fine type. At 0 the level was left alone, and near 1 it would have split types.
+        ``n_cells`` are those measured: all, or a sample of large data.
+
+        Examples
+        --------
+        >>> model.get_batch_shifts().loc["donor"]
+        """
+        return batches.shifts(self._fitted, self._read(adata))
+
     def get_latent_representation(
         self,
         adata: AnnData | None = None,
         indices: ArrayLike | None = None,
+        give_mean: bool = True,
         *,
         batch_size: int | None = None,
     ) -> np.ndarray:
-        """An embedding for neighbours and UMAP, free of batch and covariate effects.
+        """An embedding for neighbours, UMAP and pseudotime, free of batch and covariate effects.
 
-        Each cell lies halfway between its features and what its type and state decode to. That
-        takes out noise, but leaves cells between two types where they are.
+        It is the arms' mean code of each cell, and knows nothing of the types.
+
+        Parameters
+        ----------
+        adata, indices, batch_size
+            As in :meth:`get_cell_type_assignments`.
+        give_mean
+            Decode the mean of each arm's q(z|x). Otherwise, one draw from it.
 
         Returns
         -------
@@ -581,7 +606,7 @@ class CplMixVI(BaseModelClass):
         --------
         >>> adata.obsm["X_cplmix"] = model.get_latent_representation()
         """
-        return decoding.latent(self._fitted, self._read(adata, batch_size), indices)
+        return embedding.latent(self._fitted, self._read(adata, batch_size), indices, give_mean)
 
     def get_normalized_expression(
         self,
@@ -592,9 +617,11 @@ class CplMixVI(BaseModelClass):
         library_size: float | Literal["latent"] = 1,
         *,
         batch_size: int | None = None,
+        n_samples: int = 1,
+        return_mean: bool = True,
         return_numpy: bool = False,
     ) -> pd.DataFrame | np.ndarray:
-        """The expression that each cell's type and state decode to, on a linear scale as in scVI.
+        """The expression that the arms decode for each cell, on a linear scale as in scVI.
 
         Parameters
         ----------
@@ -602,26 +629,39 @@ class CplMixVI(BaseModelClass):
             As in :meth:`get_cell_type_assignments`.
         transform_batch
             Decode all cells in this batch, or average over these. By default, each in its own.
+            The effect of a new batch is estimated from all of its cells in `adata`.
         gene_list
-            Some of the model's genes, by name, symbol or id.
+            Any genes of the data, by name, symbol or id. By default, the model's. Others are
+            fitted to the cells' codes, in the training data if the model has them and else in
+            `adata`. They are on the scale of the model's genes.
         library_size
-            What the model's genes add up to in each cell. ``"latent"`` is the cell's own total.
+            What the model's genes add up to in each cell. ``"latent"`` is the cell's own total,
+            which for TPM is in units of its smallest values.
+        n_samples, return_mean
+            With more than one sample, decode that many draws from q(z|x) in place of its mean.
+            Return their mean, or an array of samples by cells by genes.
         return_numpy
             Return an array in place of a frame.
+
+        Returns
+        -------
+        Cells by genes. Cells with no counts in the model's genes are NaN.
 
         Examples
         --------
         >>> denoised = np.log1p(model.get_normalized_expression(library_size=1e4))
         """
-        table = counts.normalized(
+        table = counts.table(
             self._fitted,
-            self._read(adata, batch_size),
+            counts.Readers(self._read(adata, batch_size), self._read_training_data),
             indices,
             transform_batch,
             gene_list,
             library_size,
+            n_samples,
+            return_mean,
         )
-        return table.to_numpy() if return_numpy else table
+        return np.asarray(table) if return_numpy else table
 
     def posterior_predictive_sample(
         self,
@@ -638,7 +678,7 @@ class CplMixVI(BaseModelClass):
 
         Returns
         -------
-        Cells by genes, and by samples if `n_samples` is more than 1.
+        Cells by genes of the model, and by samples if `n_samples` is more than 1.
         """
         return counts.sample(
             self._fitted,
@@ -658,9 +698,13 @@ class CplMixVI(BaseModelClass):
         *,
         return_mean: bool = True,
     ) -> torch.Tensor:
-        """The evidence bound. Higher is better. It is of features, so not comparable to scVI's."""
-        values = -decoding.loss_term(self._fitted, self._read(adata, batch_size), indices, "elbo")
-        return values.nanmean() if return_mean else values
+        """The evidence bound of the counts in the model's genes, as in scVI. Higher is better.
+
+        Each cell's value rests on one draw of z in each arm. In the paper's recipe, and in models
+        from before 0.3, it is of Gaussian features.
+        """
+        values = -bounds.loss_term(self._fitted, self._read(adata, batch_size), indices, "elbo")
+        return bounds.mean_of(values) if return_mean else values
 
     def get_reconstruction_error(
         self,
@@ -670,11 +714,51 @@ class CplMixVI(BaseModelClass):
         *,
         return_mean: bool = True,
     ) -> dict[str, torch.Tensor]:
-        """The features' negative log-likelihood, under the key ``"reconstruction_loss"``."""
-        values = decoding.loss_term(
+        """The negative log-likelihood of :meth:`get_elbo`, as ``"reconstruction_loss"``."""
+        values = bounds.loss_term(
             self._fitted, self._read(adata, batch_size), indices, "reconstruction_loss"
         )
-        return {"reconstruction_loss": values.nanmean() if return_mean else values}
+        return {"reconstruction_loss": bounds.mean_of(values) if return_mean else values}
+
+    def get_marginal_ll(
+        self,
+        adata: AnnData | None = None,
+        indices: ArrayLike | None = None,
+        n_mc_samples: int = 100,
+        batch_size: int | None = None,
+        return_mean: bool = True,
+    ) -> torch.Tensor | float:
+        """The log-likelihood of the counts, from this many importance samples over all arms.
+
+        It lies above :meth:`get_elbo`, and rises towards the true value with `n_mc_samples`.
+        Each sample decodes every cell once, so on large data choose some with `indices`.
+
+        Examples
+        --------
+        >>> model.train(train_size=0.9)
+        >>> model.get_marginal_ll(indices=model.validation_indices)
+        """
+        reader = self._read(adata, batch_size)
+        values = bounds.marginal(self._fitted, reader, indices, n_mc_samples)
+        return float(bounds.mean_of(values)) if return_mean else values
+
+    def get_likelihood_parameters(
+        self,
+        adata: AnnData | None = None,
+        indices: ArrayLike | None = None,
+        n_samples: int = 1,
+        give_mean: bool = False,
+        batch_size: int | None = None,
+    ) -> dict[str, np.ndarray]:
+        """The ``"mean"`` of each count, and its inverse dispersion under ``"dispersions"``.
+
+        Returns
+        -------
+        Cells by the model's genes, as in scVI. With several `n_samples` of q(z|x), samples come
+        first, unless `give_mean` averages them.
+        """
+        reader = self._read(adata, batch_size)
+        return counts.likelihood_parameters(self._fitted, reader, indices, n_samples, give_mean)
 
     def predict(
         self,
@@ -826,7 +910,7 @@ class CplMixVI(BaseModelClass):
     ) -> pd.DataFrame:
         """One copy of each cell from the augmenter, as log-normalised expression.
 
-        The default recipe redraws a cell's principal components. So its copies lack the counting
+        The default recipe redraws a cell's code. So its copies lack the counting
         noise of single genes, and the effects of batches and covariates.
 
         Parameters
@@ -1162,6 +1246,11 @@ class CplMixVI(BaseModelClass):
 
     def _read(self, adata: AnnData | None, batch_size: int | None = None) -> CellReader:
         return self._fitted.reader(self._data(adata), batch_size)
+
+    def _read_training_data(self) -> CellReader | None:
+        if self._dataset is None or not self._fitted.started_on(self._dataset):
+            return None
+        return self._read(None)
 
     def _data(self, adata: AnnData | None) -> Dataset:
         if adata is not None and adata is not self.adata:

@@ -79,7 +79,7 @@ def test_the_state_test_is_a_t_test_on_the_samples_means(trial, paired_by, test)
 def test_donors_that_are_split_at_random_give_few_small_p_values(trial):
     model, rng, pvalues = trial[0], np.random.default_rng(0), []
     control = model.adata[model.adata.obs["condition"] == "control"].copy()
-    for _ in range(25):
+    for _ in range(30):
         control.obs["arm"] = (rng.permutation(8) % 2)[control.obs["donor"]]
         pvalues += [
             *model.differential_abundance("arm", control)["pvalue"],

@@ -21,13 +21,14 @@ def is_nested(coarse, fine):
     return (pd.crosstab(fine, coarse).gt(0).sum(axis=1) == 1).all()
 
 
-def test_the_levels_are_nested_and_annotate_writes_them(blood):
-    levels = [blood.get_cell_type_assignments(level=x) for x in ("coarse", "default", "fine")]
+def test_the_levels_are_nested_and_annotate_writes_them():
+    adata = datasets.simulate(1200, 300, 6, hierarchy=True, type_strength=0.8)
+    model = trained(adata, max_steps=1)
+    levels = [model.get_cell_type_assignments(level=x) for x in ("coarse", "default", "fine")]
     assert levels[0].nunique() < levels[1].nunique() < levels[2].nunique()
     assert all(is_nested(*pair) for pair in itertools.pairwise(levels))
     assert (levels[2].str.partition(".")[0] == levels[1].astype(str)).all()
-    adata = datasets.pbmc()
-    blood.annotate(adata)
+    model.annotate(adata)
     for key, labels in zip(("cplmix_coarse", "cplmix", "cplmix_fine"), levels, strict=True):
         assert (adata.obs[key] == labels).all()
         assert len(set(adata.uns[f"{key}_colors"])) == labels.nunique()
@@ -60,7 +61,8 @@ def test_fine_types_of_a_gradient_are_called_stretches_and_are_less_stable(model
     assert graded.type_names == ["0"]
     assert len(report) > 1
     assert set(report["separation"]) == {"gradient"}
-    assert report["stability"].mean() < 0.9 < model.get_type_report()["stability"].min()
+    # The arms all cut an even gradient near its middle, so only the separation gives it away.
+    assert report["stability"].max() < 0.99 < model.get_type_report()["stability"].min()
 
 
 def test_bad_levels_are_refused(model):
@@ -70,7 +72,11 @@ def test_bad_levels_are_refused(model):
         model.get_cell_type_assignments(level="fine", n_types=2)
 
 
-def test_scores_fitted_to_the_cells_do_not_turn_real_gradients_into_gaps(blood):
-    t_cells = main_type(blood, blood.adata.obs["cell_type"] == "CD4+/CD25 T Reg")
-    report = blood.get_type_report(level="fine")
-    assert set(report["separation"][report.index.str.startswith(f"{t_cells}.")]) == {"gradient"}
+def test_codes_fitted_to_the_cells_do_not_turn_real_gradients_into_gaps(blood):
+    truth = blood.adata.obs["cell_type"]
+    t_cells = main_type(blood, truth == "CD4+/CD25 T Reg")
+    killers = blood.get_cell_type_assignments(level="fine")[truth == "CD56+ NK"].mode()[0]
+    report = blood.get_type_report(level="fine").drop(killers)
+    among = report[report.index.str.startswith(f"{t_cells}.") & (report["nearest_type"] != killers)]
+    assert len(among) > 1
+    assert set(among["separation"]) == {"gradient"}

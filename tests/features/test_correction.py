@@ -1,8 +1,10 @@
 """A batch moves if, and only if, the cells that it shares with others show a shift."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
+from sklearn.neighbors import NearestNeighbors
 
 from scvi_cplmix import datasets
 from tests.helpers import ari, main_type, trained, with_matrix
@@ -66,7 +68,7 @@ def test_batches_that_share_nothing_are_not_moved_and_the_user_is_told(populatio
 def test_a_real_effect_is_removed_under_skewed_composition(population, n_batches, evenness):
     truth = truth_of(population)
     adata = in_batches(population, skewed(truth, n_batches, evenness), 0.45)
-    assert ari(trained(adata, BATCH, 1), truth) > 0.85 > ari(trained(adata, None, 1), truth)
+    assert ari(trained(adata, BATCH, 1), truth) > 0.9 > ari(trained(adata, None, 1), truth)
 
 
 def test_a_covariate_that_follows_the_type_does_not_erase_it(population):
@@ -86,3 +88,34 @@ def test_a_sorted_query_keeps_its_type_under_a_new_batch_name(population):
         assert (
             model.get_cell_type_assignments(query) == main_type(model, truth_of(adata)[:1000] == k)
         ).all()
+
+
+def test_donors_that_differ_within_one_type_are_mixed_and_the_shift_is_shown(population):
+    truth, donors = truth_of(population), np.arange(1500) % 4
+    adata = in_batches(population, np.where(truth == 0, 1 + donors, 0), 0.12)
+    adata.obs["batch"] = donors
+    model, plain = trained(adata, BATCH, 1), trained(adata, None, 1)
+    shares = []
+    for codes in (x.get_latent_representation()[truth == 0] for x in (model, plain)):
+        near = NearestNeighbors(n_neighbors=10).fit(codes).kneighbors()[1]
+        shares.append((donors[truth == 0][near] == donors[truth == 0][:, None]).mean())
+    assert shares[0] < 0.3 < 0.4 < shares[1]
+    assert ari(model, truth) > 0.99
+
+
+def test_the_shifts_that_are_shown_are_those_that_are_made(population):
+    adata = in_batches(population, np.arange(1500) % 2, 0.45)
+    model = trained(adata, BATCH, 1)
+    shifts = model.get_batch_shifts().loc["batch"]
+    assert list(shifts["n_cells"]) == [750, 750]
+    swapped = adata.copy()
+    swapped.obs["batch"] = 1 - swapped.obs["batch"]
+    codes = model.get_latent_representation()
+    spread = (codes - pd.DataFrame(codes).groupby(truth_of(adata)).transform("mean")).to_numpy()
+    apart = np.linalg.norm(model.get_latent_representation(swapped) - codes) / np.linalg.norm(
+        spread
+    )
+    assert shifts["shift"].sum() == pytest.approx(apart, rel=0.2)
+    with pytest.warns(UserWarning, match="not moved"):
+        model = trained(in_batches(population, truth_of(population) % 2), BATCH, 1)
+    assert (model.get_batch_shifts()["shift"] == 0).all()

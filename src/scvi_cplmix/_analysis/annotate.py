@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from scvi_cplmix._analysis import copies, decoding, states, unknown
+from scvi_cplmix._analysis import copies, embedding, states, unknown
 from scvi_cplmix._analysis.labels import probabilities
 from scvi_cplmix._analysis.per_cell import categorical, per_cell_with_counts
 from scvi_cplmix._features.cells import Cells
@@ -37,7 +37,7 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
         raise InputError("A view of a file cannot take results. Call `.to_memory()` on it.")
     candidates = unknown.find(fitted, reader, *unknown.sample(reader))
     infer = partial(_annotation, fitted, reader, candidates)
-    _, (leaves, runner_up, candidate, scores, embedding, posterior) = per_cell_with_counts(
+    _, (leaves, runner_up, candidate, scores, latent, posterior) = per_cell_with_counts(
         fitted, reader, None, infer, partial(_without_rna, fitted)
     )
     new_types = [f"new {k}" for k in range(candidate.max(initial=NO_TYPE) + 1)]
@@ -51,7 +51,7 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
     labels[f"{key}_runner_up"] = categorical(runner_up, types.names)
     columns = [f"{key}_{score}" for score in ("probability", "agreement", "novelty")]
     obsm = {
-        f"X_{key}": np.nan_to_num(embedding),
+        f"X_{key}": np.nan_to_num(latent),
         f"X_{key}_state": states.positions(
             fitted, leaves, states.pooled(fitted, reader, leaves, posterior)
         ),
@@ -96,7 +96,7 @@ def _annotation(
         runner_up,
         candidate,
         torch.stack(scores, 1).where(own != NO_TYPE, torch.nan),
-        decoding.embedding(fitted, cells, leaves),
+        embedding.of_features(fitted, cells.type_features),
         posterior,
     ]
 
@@ -107,13 +107,12 @@ def _without_rna(fitted: Fitted, of_leaves: Tensor) -> list[Tensor]:
         probabilities(of_leaves, leaves, level), level.of_leaf[leaves, None]
     )
     scores = torch.stack([probability, *torch.full((2, len(leaves)), torch.nan)], 1)
-    centres = fitted.types.summaries.centres[leaves] / fitted.network.rna.scale
     return [
         leaves,
         runner_up,
         torch.full_like(leaves, NO_TYPE),
         scores,
-        torch.nn.functional.normalize(centres, dim=1),
+        embedding.of_features(fitted, fitted.types.summaries.centres[leaves]),
     ]
 
 

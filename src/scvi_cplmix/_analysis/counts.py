@@ -1,6 +1,7 @@
-"""The count model: the rates that a cell's type and state decode to, and the noise around them."""
+"""Denoised expression and drawn counts, from the arms' decoders."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -8,63 +9,97 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from scvi_cplmix._analysis import decoding
-from scvi_cplmix._analysis.per_cell import per_cell
+from scvi_cplmix._analysis import gaussian_counts
+from scvi_cplmix._analysis.other_genes import OtherGenes
+from scvi_cplmix._analysis.per_cell import per_chunk
+from scvi_cplmix._analysis.transfer import Batches, Setting, Transfer, batch_numbers
 from scvi_cplmix._config import positive_number, whole_number
 from scvi_cplmix._data.covariates import Keys, as_list
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples
 
-Batches = str | int | Sequence[str | int] | None
-CELLS_FOR_DISPERSION = 2000
-USUAL_DISPERSION, PRIOR_WEIGHT = 0.1, 20
+CELLS_PER_DECODING = 256
 
 
-def shares(fitted: Fitted, cells: Cells, batches: list[int] | None = None) -> Tensor:
-    """Each gene's expected share of a cell's counts, in its own batch or on average over `batches`.
+class Readers(NamedTuple):
+    """The cells to denoise, and a way to the training cells if the model still has them."""
 
-    The mean shares of the cell's leaf are scaled by how its decoded expression differs from the
-    leaf's.
-    """
-    rna, summaries, leaves = fitted.network.rna, fitted.types.summaries, fitted.leaves(cells)
-    features, corrected = decoding.decoded(fitted, cells, leaves), cells.type_features / rna.scale
-
-    offsets = [rna.offsets(cells)]
-    if batches is not None:
-        offsets = [
-            rna.correction.effect_of(batch, corrected)[:, : features.shape[1]] for batch in batches
-        ]
-        features = features - (cells.state_features - rna.projected(cells.type_features)) * bool(
-            rna.correction.kept[0]
-        )
-    base = ((summaries.shares + 1e-9) / summaries.decoded_rates)[leaves]
-    return torch.stack(
-        [
-            torch.nn.functional.normalize(base * rna.projection.to_rates(features + offset), 1, 1)
-            for offset in offsets
-        ]
-    ).mean(0)
+    given: CellReader
+    training: Callable[[], CellReader | None] = lambda: None
 
 
 def normalized(
     fitted: Fitted,
-    reader: CellReader,
+    readers: Readers,
     indices: ArrayLike | None,
     transform_batch: Batches,
     gene_list: Keys,
     library_size: float | str,
-) -> pd.DataFrame:
-    """Expected counts at one library size, or with ``"latent"`` at each cell's own."""
-    genes, batches = _columns(fitted, gene_list), _batches(fitted, transform_batch)
+    n_draws: int = 0,
+) -> tuple[pd.Index, pd.Index, np.ndarray]:
+    """Cells, genes, and the expected counts as cells by draws by genes.
+
+    With no draws there is one result, at the mean of q(z|x).
+    """
+    reader = readers.given.in_chunks_of(CELLS_PER_DECODING)
+    batches, model = batch_numbers(fitted, transform_batch), fitted.projection
+    transfer = Transfer(fitted, reader, batches)
     size = None if library_size == "latent" else positive_number("library_size", library_size)
+    names, columns, others = _genes(fitted, readers, gene_list, batches)
+    if n_draws or others is not None:
+        model = fitted.count_model("Drawing codes" if n_draws else "Denoising other genes")
 
-    def infer(cells: Cells) -> list[Tensor]:
-        return [shares(fitted, cells, batches)[:, genes] * (size or cells.log_depth.exp()[:, None])]
+    def infer(rows: np.ndarray, cells: Cells, counts: Tensor) -> list[Tensor]:
+        depth = size or model.depth(counts, reader.missing).cpu()[:, None, None]
+        if not isinstance(model, CountModel):
+            return [gaussian_counts.shares(fitted, cells, batches)[:, None, columns] * depth]
+        posterior = model.posterior(counts, reader.missing)
+        draws = posterior.sample([n_draws]) if n_draws else [posterior.loc]
+        settings = list(transfer.settings(rows, cells))
+        shares = [
+            torch.stack([_shares(model, others, z, there) for there in settings]).mean(0)[
+                :, columns
+            ]
+            for z in draws
+        ]
+        return [torch.stack(shares, 1) * depth]
 
-    index, (values,) = per_cell(fitted, reader, indices, infer)
-    return pd.DataFrame(values, index, np.array(fitted.schema.genes, object)[genes])
+    index, (values,) = per_chunk(fitted, reader, indices, infer)
+    return index, names, values
+
+
+def table(
+    fitted: Fitted,
+    readers: Readers,
+    indices: ArrayLike | None,
+    transform_batch: Batches,
+    gene_list: Keys,
+    library_size: float | str,
+    n_samples: int,
+    return_mean: bool,
+) -> pd.DataFrame | np.ndarray:
+    """:func:`normalized` in scvi-tools' forms: cells by genes, or samples by cells by genes."""
+    n_draws = 0 if whole_number("n_samples", n_samples, 1) == 1 else n_samples
+    cells, genes, values = normalized(
+        fitted, readers, indices, transform_batch, gene_list, library_size, n_draws
+    )
+    if n_draws and not return_mean:
+        return values.swapaxes(0, 1)
+    return pd.DataFrame(values.mean(1) if n_draws else values[:, 0], cells, genes)
+
+
+def likelihood_parameters(
+    fitted: Fitted, reader: CellReader, indices: ArrayLike | None, n_samples: int, give_mean: bool
+) -> dict[str, np.ndarray]:
+    """The mean and the inverse dispersion of each count."""
+    model = fitted.count_model("`get_likelihood_parameters`")
+    means = np.asarray(
+        table(fitted, Readers(reader), indices, None, None, "latent", n_samples, give_mean)
+    )
+    return {"mean": means, "dispersions": np.broadcast_to(_shape(model), means.shape).copy()}
 
 
 def sample(
@@ -80,55 +115,58 @@ def sample(
     if not fitted.schema.are_counts:
         raise InputError("The model was trained on values such as TPM, so it cannot draw counts.")
     n_samples, rng = whole_number("n_samples", n_samples, 1), np.random.default_rng(seed)
-    means = np.nan_to_num(
-        normalized(fitted, reader, indices, transform_batch, gene_list, "latent").to_numpy()
+    columns = _own_columns(fitted, gene_list)
+    if (columns < 0).any():
+        raise InputError(
+            f"The model does not read {examples(np.array(as_list(gene_list))[columns < 0])}, and "
+            "draws counts only of the genes in `get_var_names()`."
+        )
+    expected = normalized(fitted, Readers(reader), indices, transform_batch, gene_list, "latent")[2]
+    means, model = np.nan_to_num(expected[:, 0]), fitted.projection
+    shape = (
+        _shape(model) if isinstance(model, CountModel) else gaussian_counts.shape(fitted, reader)
     )
-    dispersion = dispersions(fitted, reader)[_columns(fitted, gene_list)]
     draws = [
-        rng.poisson(rng.gamma(1 / dispersion, means * dispersion)).astype(np.float32)
+        rng.poisson(rng.gamma(shape[columns], means / shape[columns])).astype(np.float32)
         for _ in range(n_samples)
     ]
     return draws[0] if n_samples == 1 else np.stack(draws, -1)
 
 
-def dispersions(fitted: Fitted, reader: CellReader) -> np.ndarray:
-    """Each gene's variance beyond Poisson's, over its squared mean, by the method of moments."""
-    excess, squares = torch.zeros(2, len(fitted.schema.genes))
-    for _, cells, counts in reader.chunks(reader.dataset.sample_rows(CELLS_FOR_DISPERSION)):
-        counts = counts.cpu()
-        means = shares(fitted, cells) * counts.sum(1, keepdim=True)
-        excess += (((counts - means).square() - counts) / (1 + means)).sum(0)
-        squares += (means.square() / (1 + means)).sum(0)
-    return (
-        ((excess + PRIOR_WEIGHT * USUAL_DISPERSION) / (squares + PRIOR_WEIGHT))
-        .clamp_min(1e-3)
-        .numpy()
-    )
+def _shape(model: CountModel) -> np.ndarray:
+    return model.arms.shape.detach().log().mean(0)[0].exp().numpy()
 
 
-def _columns(fitted: Fitted, gene_list: Keys) -> np.ndarray:
+def _shares(model: CountModel, others: OtherGenes | None, z: Tensor, setting: Setting) -> Tensor:
+    """The arms' mean share of each of the model's genes, followed by that of the `others`."""
+    shift = model.offsets_of(setting.design) + setting.move @ model.logit_readout
+    shares = model.shares(z, shift).mean(0)
+    if others is None:
+        return shares
+    codes = model.codes(z).mean(0) + setting.move
+    return torch.cat([shares, others.shares(codes, setting.design)], 1)
+
+
+def _own_columns(fitted: Fitted, gene_list: Keys) -> np.ndarray:
     if gene_list is None:
         return np.arange(len(fitted.schema.genes))
-    columns = fitted.schema.known_genes.look_up(names := as_list(gene_list))
-    if (columns < 0).any():
-        raise InputError(
-            f"The model does not read {examples(np.array(names)[columns < 0])}; see "
-            "`get_var_names()`."
-        )
-    return columns
+    return fitted.schema.known_genes.look_up(as_list(gene_list))
 
 
-def _batches(fitted: Fitted, wanted: Batches) -> list[int] | None:
-    if wanted is None:
-        return None
-    covariates = fitted.schema.covariates
-    known, names = (
-        covariates.levels.get(covariates.batch_key or "", []),
-        [str(x) for x in np.atleast_1d(wanted)],
-    )
-    if not names or not set(names) <= set(known):
-        raise InputError(
-            f"`transform_batch` is {wanted!r}, but the model's batches are "
-            f"{examples(known, 8) or 'none'}."
-        )
-    return [known.index(name) for name in names]
+def _genes(
+    fitted: Fitted, readers: Readers, gene_list: Keys, batches: list[int] | None
+) -> tuple[pd.Index, np.ndarray, OtherGenes | None]:
+    """The genes' names, their places among the model's and the others, and a model of those."""
+    columns, names = _own_columns(fitted, gene_list), pd.Index(fitted.schema.genes, dtype=object)
+    if (columns >= 0).all():
+        return names[columns], columns, None
+    typed = np.array(as_list(gene_list), object)[columns < 0]
+    teacher = readers.training()
+    if teacher is None or (teacher.dataset.genes.look_up(typed) < 0).any():
+        teacher = readers.given
+    in_data = teacher.dataset.genes.look_up(typed)
+    if (in_data < 0).any():
+        raise InputError(f"The data have no gene {examples(typed[in_data < 0])}.")
+    others = OtherGenes.fit(fitted.count_model("Denoising other genes"), teacher, in_data, batches)
+    columns[columns < 0] = len(names) + np.arange(len(in_data))
+    return names.append(teacher.dataset.genes.names[in_data])[columns], columns, others

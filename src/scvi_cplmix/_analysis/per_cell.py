@@ -15,17 +15,17 @@ from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import warn
 
 
-def per_cell_with_counts(
+def per_chunk(
     fitted: Fitted,
     reader: CellReader,
     indices: ArrayLike | None,
-    infer: Callable[[Cells, Tensor], list[Tensor]],
+    infer: Callable[[np.ndarray, Cells, Tensor], list[Tensor]],
     without_rna: Callable[[Tensor], list[Tensor]] | None = None,
 ) -> tuple[pd.Index, list[np.ndarray]]:
     """The names of the chosen cells, and the results of `infer` for them, in their order.
 
-    `without_rna` gives the first few results for cells that have only other modalities, from their
-    probabilities of the leaves.
+    `infer` takes the rows, features and counts of a chunk. `without_rna` gives the first few
+    results for cells that have only other modalities, from their probabilities of the leaves.
     """
     _ = fitted.types
     positions = row_numbers(indices, reader.dataset.names)
@@ -34,13 +34,15 @@ def per_cell_with_counts(
         np.full((len(rows), *like.shape[1:]), np.nan, np.float32)
         if like.is_floating_point()
         else np.full((len(rows), *like.shape[1:]), NO_TYPE)
-        for like in infer(*reader.blank(1))
+        for like in infer(np.zeros(1, int), *reader.blank(1))
     ]
     is_empty = np.ones(len(rows), bool)
     for filled, cells, counts in reader.chunks(rows):
         places = np.searchsorted(rows, filled)
         is_empty[places] = False
-        for result, part in zip(results, infer(cells, counts) if len(filled) else [], strict=False):
+        for result, part in zip(
+            results, infer(filled, cells, counts) if len(filled) else [], strict=False
+        ):
             result[places] = part.numpy()
     if reader.evidence is not None:
         elsewhere = is_empty & reader.evidence[rows].any(1).numpy()
@@ -58,6 +60,17 @@ def per_cell_with_counts(
     in_order = np.array_equal(rows, positions)
     index = reader.dataset.names[positions]
     return index, [result if in_order else result[order] for result in results]
+
+
+def per_cell_with_counts(
+    fitted: Fitted,
+    reader: CellReader,
+    indices: ArrayLike | None,
+    infer: Callable[[Cells, Tensor], list[Tensor]],
+    without_rna: Callable[[Tensor], list[Tensor]] | None = None,
+) -> tuple[pd.Index, list[np.ndarray]]:
+    """The same, for results that do not depend on the cells' rows."""
+    return per_chunk(fitted, reader, indices, lambda _, *chunk: infer(*chunk), without_rna)
 
 
 def per_cell(

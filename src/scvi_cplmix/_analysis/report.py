@@ -8,8 +8,9 @@ from scvi_cplmix._analysis.sums import Sums
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.catalogue import LEVELS, NO_TYPE, joined
+from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._partition.gaps import GAP_BELOW, bridge_densities, softened
+from scvi_cplmix._partition.gaps import GAP_BELOW, SOFTENING, bridge_densities, softened
 from scvi_cplmix._partition.labels import cross_table
 
 N_PARTING_GENES = 5
@@ -36,7 +37,7 @@ def type_report(fitted: Fitted, reader: CellReader, level_name: str) -> pd.DataF
     )
     by_type = measured.groupby(groups[rows])
     depth, detected = by_type[["depth", "genes"]].median().reindex(range(len(names))).to_numpy().T
-    bridges = _bridges(sample, groups[rows], nearest)
+    bridges = _bridges(fitted, sample, groups[rows], nearest)
     codes = np.zeros_like(groups) if batches is None else batches.codes.astype(int)
     by_batch = cross_table(groups[groups >= 0], codes[groups >= 0], (len(names), codes.max() + 1))
     parents = flags.doublet_parents(sums, depth)
@@ -107,14 +108,16 @@ def _sample_with_all_types(reader: CellReader, groups: np.ndarray) -> np.ndarray
     return np.union1d(reader.training_rows(), types.groupby(types).head(MIN_SAMPLED).index)
 
 
-def _bridges(cells: Cells, groups: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+def _bridges(fitted: Fitted, cells: Cells, groups: np.ndarray, nearest: np.ndarray) -> np.ndarray:
     kept, own = groups != NO_TYPE, np.arange(len(nearest))
     sizes = np.bincount(groups[kept], minlength=len(own))
     measurable = (nearest != own) & (np.minimum(sizes, sizes[nearest]) > 1)
     if not measurable.any():
         return np.full(len(own), np.nan)
     wanted = (nearest[:, None] == own) & measurable[:, None]
-    # Without the count scores, which were fitted to these cells and would widen every gap.
+    # Without the scores of older formats, which were fitted to these cells and widen every gap.
     components = cells.type_features[:, : cells.state_features.shape[1]]
-    table = bridge_densities(softened(components)[kept], groups[kept], wanted)
+    # Codes have little noise, so near unit length the cells of a gradient pile up at its ends.
+    softening = 3 * SOFTENING if isinstance(fitted.projection, CountModel) else SOFTENING
+    table = bridge_densities(softened(components, softening)[kept], groups[kept], wanted)
     return np.where(measurable, table[own, nearest], np.nan)

@@ -15,12 +15,12 @@ from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE
 from scvi_cplmix._features.cells import Cells, group_means
 from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader, Sample
-from scvi_cplmix._fitted.catalogue import NO_TYPE, Catalogue
+from scvi_cplmix._fitted.catalogue import NO_TYPE
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._partition.branches import balanced, local_axes
 from scvi_cplmix._partition.consensus import linkage
 from scvi_cplmix._partition.discriminant import direction, linear_discriminant
 from scvi_cplmix._partition.labels import drop_small
+from scvi_cplmix._partition.local import balanced, local_axes
 from scvi_cplmix._partition.neighbours import communities
 from scvi_cplmix._seeding import seeded
 
@@ -32,6 +32,8 @@ UNKNOWN_ABOVE = 1.85
 USUAL_DEPARTURE = 0.4, 2.0
 """Within these bounds, the bar rises with the root of what populations usually show here."""
 SAME_CANDIDATE = 4.0
+ALIKE_IN_GENES = 0.05
+"""Types this close, over the spread of their cells, may be parted by another modality alone."""
 NOVEL_ALONE = 2.0
 """A cell with this many times the usual novelty is unknown, whatever its cluster is."""
 
@@ -89,7 +91,7 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample, expression: Tensor)
     weight, bias = linear_discriminant(_features(cells, local), clusters, n_clusters, 0.3)
     populations = _grouped(expression, clusters)
     departure = _departures(
-        fitted.types, fitted.leaves(cells), clusters, populations, expression, reader.missing
+        fitted, fitted.leaves(cells), clusters, populations, expression, reader.missing
     )
     of_population = group_means(departure, populations, int(populations.max()) + 1)
     departure = departure.maximum(of_population[populations])
@@ -108,7 +110,7 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample, expression: Tensor)
 
 
 def _departures(
-    types: Catalogue,
+    fitted: Fitted,
     leaves: Tensor,
     clusters: Tensor,
     populations: Tensor,
@@ -119,6 +121,7 @@ def _departures(
 
     The second is relative to the distance between known types. The result is their geometric mean.
     """
+    types = fitted.types
     summaries, sizes = types.summaries, clusters.bincount()[:, None]
     genes = slice(None) if missing is None else ~missing
     known, n_clusters = summaries.expression[:, genes], len(sizes)
@@ -141,13 +144,22 @@ def _departures(
         * (views * expected).sum(2, keepdim=True)
         / expected.square().sum(1, keepdim=True).clamp_min(1e-9)
     )
-    centres = types.default.means(known, summaries.sizes)
-    nearest = (
-        torch.cdist(centres, centres).square().fill_diagonal_(torch.inf).amin(1).clamp_min(1e-9)
-    )
+    nearest = _spacing(fitted, known)
     spacing = torch.cat([nearest, torch.tensor([1e30])])[types.default.of_leaf[leaves]]
     overall = (views.square() - noise).sum(2).amin(0) / group_means(spacing, clusters, n_clusters)
     return (markers.clamp_min(0) * overall.clamp_min(0)).sqrt()
+
+
+def _spacing(fitted: Fitted, expression: Tensor) -> Tensor:
+    """The squared distance from each type to the nearest that its genes tell it from."""
+    level, sizes = fitted.types.default, fitted.types.summaries.sizes
+    centres = level.means(expression, sizes)
+    distances = torch.cdist(centres, centres).square().fill_diagonal_(torch.inf)
+    misfits = level.means(fitted.types.summaries.misfits[:, None], sizes)
+    margin = 2 * misfits / level.sums(sizes)[:, None]  # twice the noise of a mean
+    if fitted.companions:
+        margin += ALIKE_IN_GENES * misfits / 2
+    return distances.masked_fill(distances < margin + margin.T, 1e30).amin(1).clamp_min(1e-9)
 
 
 def _typical(of_clusters: Tensor, populations: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ CELLS_PER_REGION = 40
 FIRST_SHARPNESS, SHARPNESS = 10.0, 20.0
 REACH = 2.5
 """How much further than its shared shift a batch may move in one region."""
+SAME_MIX = 0.9, 0.94
+"""Bhattacharyya overlaps of a batch's regions with the others', from sorted to replicate."""
 PRIOR_CELLS = 1.0
 RIDGE = 0.03
 N_ROUNDS = 6
@@ -65,24 +67,13 @@ class Correction(nn.Module):
                 ) - rest.mean(0)
             self.shared_effects[block] = torch.from_numpy(shared)
             is_alone[block] &= len(shared) > 1
-        self._fit_regions(features, design, self._without_shared(features, design), self._reach())
+        self._fit_regions(features, design, is_alone)
         return is_alone & ~self.shared_effects.any(1).numpy()
 
-    def extend(self, earlier: "Correction", features: Tensor, design: sparse.csr_array) -> None:
-        """Take over the verdicts of a correction of the first few `features`."""
-        if not len(self.kept):
-            return
-        width = earlier.centres.shape[1]
-        membership = earlier.settle(features[:, :width], design)[1]
-        reach = earlier._reach() * features.shape[1] / width
-        self.shared_effects[:, :width] = earlier.shared_effects
-        for _ in range(2):
-            corrected = self._measure(features, design, membership, reach)
-        self._fit_regions(features, design, corrected, reach)
-
     def _fit_regions(
-        self, features: Tensor, design: sparse.csr_array, corrected: Tensor, reach: np.ndarray
+        self, features: Tensor, design: sparse.csr_array, is_alone: np.ndarray
     ) -> None:
+        corrected, reach = self._without_shared(features, design), self._reach()
         self.effects[:] = self.shared_effects[:, None]
         n_regions = int(np.clip(len(features) // CELLS_PER_REGION, 1, N_REGIONS))
         self.centres[:n_regions] = _spread_out(corrected, n_regions)
@@ -92,9 +83,28 @@ class Correction(nn.Module):
         # Blurred regions hold all batches, even where a type responds strongly to its batch.
         for sharpness in schedule:
             self._soft_kmeans(corrected)
-            corrected = self._measure(
-                features, design, self._membership(corrected, sharpness), reach
-            )
+            blurred = self.membership(corrected, sharpness)
+            corrected = self._measure(features, design, blurred, reach)
+        own_reach = self._reach_of_replicates(corrected, design) * ~is_alone
+        if (own_reach > reach).any():
+            # Once, and in sharp regions. More rounds would begin to blend neighbouring types.
+            self._measure(features, design, self._soft_kmeans(corrected), own_reach.clip(reach))
+
+    def _reach_of_replicates(self, corrected: Tensor, design: sparse.csr_array) -> np.ndarray:
+        """As far as a region is wide, for each batch that holds the same mix of cells as the rest.
+
+        Donors differ in each type by other genes, so no shift recurs. But batches with one mix of
+        types were not sorted, so what parts them within a region is theirs, and no subtype.
+        """
+        membership = self.membership(corrected)
+        width = float((corrected - membership @ self.centres).square().sum(1).mean().sqrt())
+        sizes, reach = design.T @ membership.numpy(), np.zeros(len(self.kept), np.float32)
+        for block in self.blocks:
+            own = sizes[block]
+            others = (own.sum(0) - own).clip(0)
+            overlap = np.sqrt(own * others).sum(1) / np.sqrt(own.sum(1) * others.sum(1) + 1e-9)
+            reach[block] = width * np.interp(overlap, SAME_MIX, (0, 1))
+        return reach
 
     def _unpack(self, design: sparse.csr_array) -> tuple[list[np.ndarray], np.ndarray]:
         """The rows of each level, and the values of the continuous covariates."""
@@ -159,7 +169,7 @@ class Correction(nn.Module):
         """`features` without any effect, and the cells' shares in the regions."""
         corrected = self._without_shared(features, design)
         for _ in range(N_SETTLING_ROUNDS):
-            membership = self._membership(corrected)
+            membership = self.membership(corrected)
             corrected = features - self._effect(design, membership)
         return corrected, membership
 
@@ -195,7 +205,20 @@ class Correction(nn.Module):
 
     def effect_of(self, column: int, corrected: Tensor) -> Tensor:
         """What one level would add to cells."""
-        return self._membership(corrected) @ self.effects[column]
+        return self.membership(corrected) @ self.effects[column]
+
+    def effects_on(self, corrected: Tensor, design: sparse.csr_array) -> Tensor:
+        """What the covariates of a design would add to corrected cells."""
+        membership = self.membership(corrected)
+        usual = self.baselines[self.continuous, :, None] * self.effects[self.continuous]
+        return self._effect(design, membership) - membership @ usual.sum(0)
+
+    def effects_of_block(self, corrected: Tensor, design: sparse.csr_array, block: slice) -> Tensor:
+        """What one categorical covariate adds to corrected cells."""
+        is_own = np.zeros(design.shape[1], np.float32)
+        is_own[block] = 1
+        own = (design @ sparse.diags_array(is_own)).tocsr()
+        return self._effect(own, self.membership(corrected))
 
     def with_levels(self, covariates: Covariates, moves: Tensor) -> "Correction":
         """A copy with a new batch for each of the `moves`. `covariates` list them last."""
@@ -212,14 +235,15 @@ class Correction(nn.Module):
             )
         return wider
 
-    def _membership(self, corrected: Tensor, sharpness: float = SHARPNESS) -> Tensor:
+    def membership(self, corrected: Tensor, sharpness: float = SHARPNESS) -> Tensor:
+        """The cells' shares in the regions."""
         similarity = normalize(corrected, dim=1) @ normalize(self.centres, dim=1).T
         return (sharpness * similarity).masked_fill_(~self.centres.any(1), -1e4).softmax(1)
 
     def _soft_kmeans(self, corrected: Tensor) -> Tensor:
         """Move the centres to the cells, and return the cells' membership. Empty regions die."""
         for _ in range(N_SETTLING_ROUNDS):
-            membership = self._membership(corrected)
+            membership = self.membership(corrected)
             sizes = membership.sum(0)[:, None]
             self.centres = (membership.T @ corrected / sizes).where(sizes > 1, 0)
         return membership

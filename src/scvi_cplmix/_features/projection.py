@@ -15,6 +15,12 @@ SCALE_FLOOR = 0.05
 ROWS_PER_SUM = 256
 
 
+def n_components(n_genes: int, n_cells: int) -> int:
+    """Large data sets hold more types, and can afford the components that tell them apart."""
+    affordable = min(n_cells // CELLS_PER_COMPONENT, n_genes // GENES_PER_COMPONENT)
+    return min(max(affordable, MIN_COMPONENTS), MAX_COMPONENTS, n_cells, n_genes)
+
+
 def log_normalise(counts: Tensor, depth: Tensor, target: Tensor | float) -> Tensor:
     """log(1 + counts), after scaling each cell from its `depth` to the `target`."""
     return (counts * (target / depth.clamp_min(1e-12))[:, None]).log1p_()
@@ -60,28 +66,33 @@ class Projection(nn.Module):
         """The number of features."""
         return len(self.mean)
 
-    def fit(self, counts: Tensor) -> None:
-        """Learn the genes' statistics from a sample of cells."""
-        self._fit_genes(counts)
-
-    def _fit_genes(self, counts: Tensor) -> Tensor:
+    def fit_genes(self, counts: Tensor) -> Tensor:
+        """Learn the genes' statistics from a sample of cells, and return its expression."""
         depth = counts.sum(1)
         expression = log_normalise(counts, depth, self.target)
         self.count_share = ((1 / depth) @ counts / len(depth)).cpu()
         self.mean = expression.mean(0).cpu()
         return expression
 
+    def depth(self, counts: Tensor, missing: Tensor | None = None) -> Tensor:
+        """Each cell's counts, with the usual share of the `missing` genes added."""
+        if missing is None:
+            return counts.sum(1)
+        return counts.sum(1) / (1 - self.count_share[missing].sum()).clamp_min(1e-6)
+
     def expression(self, counts: Tensor, missing: Tensor | None = None) -> Tensor:
         """Log-normalised expression. `missing` genes take their mean in the training cells."""
+        expression = log_normalise(counts, self.depth(counts, missing), self.target)
         if missing is None:
-            return log_normalise(counts, counts.sum(1), self.target)
-        depth = counts.sum(1) / (1 - self.count_share[missing].sum()).clamp_min(1e-6)
-        expression = log_normalise(counts, depth, self.target)
+            return expression
         return expression.where(~missing.to(counts.device), self.mean.to(counts))
 
-    def forward(self, expression: Tensor) -> Tensor:
-        """The features of log-normalised cells."""
-        return expression.cpu()
+    def features(self, counts: Tensor, missing: Tensor | None = None) -> Tensor:
+        """The features of cells, on the CPU."""
+        return self.expression(counts, missing).cpu()
+
+    def add_levels(self, place: int, n_levels: int) -> None:
+        """Make room for batches that training never saw. These features know of none."""
 
     def to_expression(self, features: Tensor) -> Tensor:
         """The log-normalised expression that `features` stand for."""
@@ -92,58 +103,6 @@ class Projection(nn.Module):
         rates = self.to_expression(features).expm1_().add_(RATE_FLOOR)
         return rates.div_(rates.sum(1, keepdim=True))
 
-    def share_of(self, expression: Tensor, genes: Tensor) -> Tensor:
-        """What some genes, whose `expression` is given, add to the features."""
-        return torch.zeros(len(expression), self.n_features).index_copy(
-            1, genes, expression.cpu() - self.mean[genes]
-        )
-
     def in_genes(self, change: Tensor) -> Tensor:
         """The change in expression that a change in features stands for."""
         return change
-
-
-class PrincipalComponents(Projection):
-    """Principal components of log-normalised genes, with a mean variance of 1."""
-
-    components: Tensor
-    readout: Tensor
-
-    def __init__(self, n_genes: int, n_cells: int):
-        super().__init__(n_genes)
-        # Large data sets hold more types, and can afford the components that tell them apart.
-        affordable = min(n_cells // CELLS_PER_COMPONENT, n_genes // GENES_PER_COMPONENT)
-        n_features = min(max(affordable, MIN_COMPONENTS), MAX_COMPONENTS, n_cells, n_genes)
-        self.register_buffer("components", torch.zeros(n_genes, n_features))
-        self.register_buffer("readout", torch.zeros(n_features, n_genes))
-
-    @property
-    def n_features(self) -> int:
-        """The number of components."""
-        return len(self.readout)
-
-    def fit(self, counts: Tensor) -> None:
-        """Learn the components from a sample of cells."""
-        self.target = counts.sum(1).median().cpu()
-        expression = self._fit_genes(counts)
-        centred = expression.sub_(self.mean.to(counts))
-        axes, weight, size = (part.cpu() for part in main_axes(centred, self.n_features))
-        self.components[:, : axes.shape[1]] = axes * weight[:, None] / size
-        self.readout[: axes.shape[1]] = axes.T / weight * size
-
-    def share_of(self, expression: Tensor, genes: Tensor) -> Tensor:
-        """What some genes, whose `expression` is given, add to the features."""
-        components = self.components[genes]
-        return (expression @ components.to(expression)).cpu() - self.mean[genes] @ components
-
-    def in_genes(self, change: Tensor) -> Tensor:
-        """The change in expression that a change in features stands for."""
-        return change @ self.readout.to(change)
-
-    def forward(self, expression: Tensor) -> Tensor:
-        """The features of log-normalised cells."""
-        return (expression @ self.components.to(expression)).cpu() - self.mean @ self.components
-
-    def to_expression(self, features: Tensor) -> Tensor:
-        """The log-normalised expression that `features` stand for."""
-        return (self.mean + features @ self.readout).clamp_(0, LARGEST_EXPRESSION)

@@ -1,6 +1,7 @@
 """Streams the cells of a dataset through a model's modality."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -59,6 +60,12 @@ class CellReader:
         self.has_reported_empty_cells = False
         self.evidence: Tensor | None = None
         """What other modalities say of each cell's category, if the data have any."""
+
+    def in_chunks_of(self, n_cells: int) -> "CellReader":
+        """The same reader, with at most this many cells in a chunk."""
+        reader = copy(self)
+        reader.batch_size = min(n_cells, self.batch_size or n_cells)
+        return reader
 
     def training_rows(self) -> np.ndarray:
         """All distinct cells, or a uniform sample of as many as training takes."""

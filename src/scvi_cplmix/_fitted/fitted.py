@@ -18,6 +18,7 @@ from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.projection import Projection
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.catalogue import Catalogue, Level
+from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._fitted.network import Companion, Network
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._graph.prior import TypePrior
@@ -97,6 +98,15 @@ class Fitted:
     def projection(self) -> Projection:
         """The way from genes to features, and back."""
         return self.network.rna.projection
+
+    def count_model(self, purpose: str) -> CountModel:
+        """The arms' model of counts, for a purpose that needs one."""
+        if not isinstance(self.projection, CountModel):
+            raise InputError(
+                f"{purpose} needs a model of counts, which the paper's recipe and models from "
+                "releases before 0.3 lack. Train a new model with the default recipe."
+            )
+        return self.projection
 
     @property
     def device(self) -> torch.device:

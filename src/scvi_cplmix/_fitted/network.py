@@ -14,7 +14,8 @@ from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.companion import CompanionFeatures
 from scvi_cplmix._features.modality import Modality
-from scvi_cplmix._features.projection import PrincipalComponents, Projection
+from scvi_cplmix._features.projection import Projection
+from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._graph.prior import GraphPrior, PairwiseStatePrior, StatePrior, TypePrior
 from scvi_cplmix._nn.augmenter import AUGMENTERS
 from scvi_cplmix._nn.dense_arms import DenseArms
@@ -56,13 +57,14 @@ class Companion(nn.Module):
 class Network(nn.Module):
     """Counts become features in `rna`, and `mixture` reads them."""
 
-    def __init__(self, schema: Schema, settings: Settings):
+    def __init__(self, schema: Schema, settings: Settings, projection: Projection | None = None):
+        """Only a model of an older format brings its own `projection`."""
         super().__init__()
-        self.settings, self.has_edges, n_genes = settings, schema.has_edges, len(schema.genes)
-        is_linear = settings.recipe.arms == "linear"
-        projection = (
-            PrincipalComponents(n_genes, schema.n_cells) if is_linear else Projection(n_genes)
-        )
+        self.settings, self.has_edges = settings, schema.has_edges
+        if projection is None and settings.recipe.arms == "linear":
+            with seeded(settings.seed):
+                projection = CountModel(schema, settings)
+        projection = projection or Projection(len(schema.genes))
         self.rna = Modality(projection, schema.covariates)
         self.companions = nn.ModuleList(
             Companion(

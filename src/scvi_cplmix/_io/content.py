@@ -18,6 +18,7 @@ from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Network
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._io import migrations
+from scvi_cplmix._io.legacy import ComponentsAndScores
 from scvi_cplmix._messages import InputError
 
 FORMAT_VERSION = 3
@@ -52,10 +53,14 @@ class Saved(NamedTuple):
         schema = Schema(**saved["schema_"] | {"covariates": covariates})
         recipe = Recipe(**saved["settings_"]["recipe"])
         settings = Settings(**saved["settings_"] | {"recipe": recipe})
-        network = Network(schema, settings)
+        projection = None
+        if (components := self.weights.get("rna.projection.components")) is not None:
+            projection = ComponentsAndScores(*components.shape)
+        network = Network(schema, settings, projection)
         network.restore(self.weights)
         catalogue = saved["catalogue_"] and Catalogue.from_dict(saved["catalogue_"])
-        return Fitted(schema, settings, network, self.progress, catalogue)
+        rows = (None if part is None else part.numpy() for part in saved["rows_"])
+        return Fitted(schema, settings, network, self.progress, catalogue, *rows)
 
 
 def serialised(fitted: Fitted, data_file: str | None, save_kwargs: dict[str, Any]) -> bytes:
@@ -65,6 +70,7 @@ def serialised(fitted: Fitted, data_file: str | None, save_kwargs: dict[str, Any
 
 
 def _content(fitted: Fitted, data_file: str | None) -> dict[str, Any]:
+    split = fitted.training_rows, fitted.validation_rows
     return {
         "model_state_dict": fitted.network.state_dict(),
         "var_names": list(fitted.schema.genes),
@@ -74,6 +80,7 @@ def _content(fitted: Fitted, data_file: str | None) -> dict[str, Any]:
             "is_trained_": fitted.catalogue is not None,
             "init_params_": _scvi.init_params(fitted.settings),
             "data_file_": data_file,
+            "rows_": [None if rows is None else torch.tensor(rows) for rows in split],
             "schema_": asdict(fitted.schema),
             "settings_": asdict(fitted.settings),
             "progress_": asdict(fitted.progress),

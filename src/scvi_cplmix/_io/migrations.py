@@ -92,7 +92,11 @@ def _catalogue_from_1(old: dict[str, Any], weights: Weights) -> dict[str, Any]:
 
 
 def _from_2(weights: Weights, saved: dict[str, Any]) -> None:
+    scores, usual = weights.pop("rna.scores.weights"), weights.pop("rna.scores.usual")
+    if "rna.projection.components" in weights:
+        weights |= {"rna.projection.score_weights": scores, "rna.projection.usual": usual}
     saved["data_file_"] = "adata.h5ad" if saved.pop("has_data_") else None
+    saved["rows_"] = [None, None]
     saved["schema_"]["names_tell_kinds"] = False
     # Edits were not recorded, so their outcome tells one state of a model from another.
     types, progress = saved["catalogue_"] or {}, saved["progress_"]

@@ -16,7 +16,7 @@ from scvi_cplmix._partition.labels import cross_table, drop_small, one_hot
 from scvi_cplmix._partition.neighbours import leiden, n_neighbours_for, shared_neighbour_graph
 
 N_FOLDS = 5
-"""Each arm goes without one fold of the cells, and one of the genes."""
+"""Each arm goes without one fold of the cells."""
 N_CANDIDATES = 36
 RESOLUTION = 4.0
 CELLS_PER_RESOLUTION = 75
@@ -44,7 +44,7 @@ class Evidence(NamedTuple):
 
 
 def left_out(n_items: int, n_arms: int) -> np.ndarray:
-    """A mask of the cells or genes that each arm goes without. A lone arm sees them all."""
+    """A mask of the cells that each arm goes without. A lone arm sees them all."""
     folds = [torch.randperm(n_items).numpy() % N_FOLDS for _ in range(0, n_arms, N_FOLDS)]
     return np.stack([folds[arm // N_FOLDS] == arm % N_FOLDS for arm in range(n_arms)]) & (
         n_arms > 1

@@ -1,6 +1,7 @@
 """Whether a gap or a gradient parts two clusters."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from scvi_cplmix._partition.labels import one_hot
@@ -12,12 +13,18 @@ BANDWIDTH = 0.15
 STATIONS = np.linspace(0, 1, 21, dtype=np.float32)
 
 
-def softened(type_features: Tensor) -> np.ndarray:
+def softened(type_features: Tensor, softening: float = SOFTENING) -> np.ndarray:
     """Nearly the direction of each cell, since length says more about depth than about type."""
     features = type_features.cpu().numpy()
     length = np.linalg.norm(features, axis=1, keepdims=True)
     # Scaling to unit length would tear a gap into a gradient that runs through the origin.
-    return features / np.hypot(length, SOFTENING * np.median(length) + 1e-9)
+    return features / np.hypot(length, softening * np.median(length) + 1e-9)
+
+
+def lifted(features: Tensor) -> Tensor:
+    """With one more, constant, coordinate. By cosine alone, a gradient is torn at the origin."""
+    height = SOFTENING * features.norm(dim=1).median()
+    return torch.cat([features, height.expand(len(features), 1)], 1)
 
 
 def bridge_densities(features: np.ndarray, labels: np.ndarray, wanted: np.ndarray) -> np.ndarray:

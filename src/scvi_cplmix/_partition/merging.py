@@ -15,16 +15,19 @@ class MergeRule(NamedTuple):
 
     links: float = 0.63
     """For the log share of links that join the two, over the share that leave any cluster."""
-    effect: float = -0.46
+    effect: float = -0.39
     """For the log effect size."""
-    sample: float = -0.28
+    sample: float = -0.23
     """For the log number of cells. The more there are, the surer a difference."""
-    intercept: float = 0.91
+    intercept: float = 0.95
     step: float = 0.85
     """The coarse level merges down to this far below 0, and the fine level stops this far above."""
 
 
 RULE = MergeRule()
+"""For the arms' codes."""
+COMPONENT_RULE = MergeRule(links=0.63, effect=-0.46, sample=-0.28, intercept=0.91)
+"""For principal components, which further modalities and two graph priors read."""
 LEAVING = 0.1, 0.5
 AMPLE_CELLS = 10_000
 """More cells count as this many, or large data would be cut at every ripple."""

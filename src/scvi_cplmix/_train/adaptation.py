@@ -63,7 +63,11 @@ def adapt(reference: Fitted, reader: CellReader) -> Fitted:
     added = fitted.types.names[len(reference.types.names) :]
     logger.info(
         "These are not the cells that the model was trained on, so its types stay as they are. "
-        + (f"Added {len(added)} that it lacked: {examples(added, 8)}." if added else "None is new.")
+        + (
+            f"Added {len(added)} that it lacked: {examples(added, 8)}."
+            if added
+            else "There is no new one."
+        )
     )
     return _with_batches(fitted, reader)
 
@@ -116,6 +120,7 @@ def _with_batches(fitted: Fitted, reader: CellReader) -> Fitted:
     )
     rna = fitted.network.rna
     rna.covariates = covariates
+    rna.projection.add_levels(covariates.blocks[0].stop - len(names), len(names))
     rna.correction = rna.correction.with_levels(
         covariates, reader.unseen_shifts[layout.design.unseen[first_cells]]
     )

@@ -40,7 +40,8 @@ class OtherModality(NamedTuple):
             nearest_neighbours(features, evidence.N_CANDIDATES),
         )
         arms = evidence.gather([features] * len(unseen), unseen, candidates, None)
-        own = partition.decide(arms, features, merging.RULE, None, settings.max_types).types
+        rule = merging.COMPONENT_RULE
+        own = partition.decide(arms, features, rule, None, settings.max_types).types
         divided = modalities.divided(types, own, features)
         return divided if divided.max() < settings.max_types else types
 

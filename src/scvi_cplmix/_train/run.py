@@ -22,8 +22,6 @@ from scvi_cplmix._fitted.network import Network
 from scvi_cplmix._graph.prior import Links, PairwiseStatePrior, StatePrior
 from scvi_cplmix._io.folder import Folder
 from scvi_cplmix._messages import InputError, logger, warn
-from scvi_cplmix._partition.evidence import N_CANDIDATES
-from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._partition.partition import Partition
 from scvi_cplmix._seeding import CPU, seeded
 from scvi_cplmix._train import companions, lightning, sampling, start
@@ -139,17 +137,19 @@ def _prepare(
         fitted.catalogue is None,
     )
     given = start.known_labels(fitted, reader)
-    rows, held_out = options.split(sampling.training_rows(reader, given), settings.seed)
-    sample = (
-        start.fit_features(reader, rows, settings, given) if is_new else start.read(reader, rows)
-    )
+    offered = sampling.training_rows(reader, given)
+    rows, held_out = options.split(offered, settings.seed)
+    if is_new:
+        further = np.setdiff1d(reader.dataset.distinct_rows, offered)
+        begun = start.fit_features(reader, rows, further, settings, given, options.show_progress)
+    sample = begun.sample if is_new else start.read(reader, rows)
     others, cells = companions.read(fitted, reader.layout, sample.rows, sample.cells), sample.cells
     partition = targets = neighbours = None
     if is_new:
         progress.data_digest = reader.dataset.digest
     if is_new and settings.recipe.guided:
-        neighbours = nearest_neighbours(cells.type_features.to(reader.device), N_CANDIDATES)
-        partition = start.find_partition(reader, sample, neighbours, settings, others)
+        neighbours = start.neighbours(reader, cells.type_features)
+        partition = start.find_partition(reader, begun, neighbours, settings, others)
         progress.merge_scores, progress.merge_sides = partition.merge_scores, partition.merge_sides
         progress.n_types_wanted = partition.n_types_wanted
         targets, labels = torch.from_numpy(partition.targets), torch.from_numpy(partition.types)

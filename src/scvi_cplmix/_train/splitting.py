@@ -17,7 +17,7 @@ from scvi_cplmix._fitted.routing import Division, division_features
 from scvi_cplmix._fitted.summaries import Summaries
 from scvi_cplmix._messages import InputError, logger, warn
 from scvi_cplmix._partition import evidence, merging, partition
-from scvi_cplmix._partition.branches import balanced, local_axes
+from scvi_cplmix._partition.local import balanced, local_axes
 from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._partition.partition import Partition
 from scvi_cplmix._seeding import seeded

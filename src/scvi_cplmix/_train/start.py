@@ -3,25 +3,33 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE, Settings
 from scvi_cplmix._data.known_labels import read_labels
 from scvi_cplmix._features.dense import dense
-from scvi_cplmix._features.projection import MIN_COMPONENTS
+from scvi_cplmix._features.modality import Modality
 from scvi_cplmix._features.reader import CellReader, Sample
+from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples, warn
-from scvi_cplmix._partition import branches, evidence, merging, partition
+from scvi_cplmix._partition import evidence, merging, partition
 from scvi_cplmix._partition.anchoring import anchor
 from scvi_cplmix._partition.evidence import Evidence
+from scvi_cplmix._partition.gaps import lifted
 from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._partition.partition import Partition, Revision
+from scvi_cplmix._train import codes
+from scvi_cplmix._train import counts as learning
 from scvi_cplmix._train.companions import OtherModality
+from scvi_cplmix._train.counts import Lessons
+from scvi_cplmix._train.offsets import fit_offsets
 
 SPARE_CLUSTERS = 1.5
 
@@ -41,19 +49,66 @@ def read(reader: CellReader, rows: np.ndarray) -> Sample:
     return sample
 
 
+class Start(NamedTuple):
+    """The training cells, as the arms see them after each has learned the counts."""
+
+    sample: Sample
+    unseen: np.ndarray
+    """Arms by cells: a mask of those that each arm goes without."""
+    own_parts: Tensor | None
+    """What each arm's own code adds to the type features, which are the arms' mean."""
+
+
 def fit_features(
-    reader: CellReader, rows: np.ndarray, settings: Settings, labels: pd.Categorical | None = None
-) -> Sample:
-    """Fit the reader's modality to the cells in `rows`."""
-    rna, (rows, stored) = reader.rna, reader.sparse_counts(rows)
+    reader: CellReader,
+    rows: np.ndarray,
+    further_rows: np.ndarray,
+    settings: Settings,
+    labels: pd.Categorical | None = None,
+    show_progress: bool = False,
+) -> Start:
+    """Fit the reader's modality to the cells in `rows`. The arms also learn from further ones."""
+    rna, model = reader.rna, reader.rna.projection
+    rows, stored = reader.sparse_counts(rows)
     _require_enough(len(rows), settings.n_types)
-    labels = (
-        None
-        if labels is None or labels[rows].isna().all()
-        else labels[rows].remove_unused_categories()
-    )
+    has_labels = labels is not None and labels[rows].notna().any()
+    labels = labels[rows].remove_unused_categories() if has_labels else None  # type: ignore[index]
     counts, design = dense(stored, reader.device), reader.layout.design.known[rows]
-    projected, is_alone = rna.fit(counts, design)
+    unseen, own_codes = evidence.left_out(len(rows), settings.n_arms), None
+    if isinstance(model, CountModel):
+        learning.initialise(model, counts)
+        n_steps = settings.recipe.n_count_steps
+        n_steps = learning.usual_steps(len(rows)) if n_steps is None else n_steps
+        lessons = _with_further_cells(Lessons(stored, unseen), reader, further_rows, n_steps)
+        learning.learn(model, lessons, n_steps, reader.device, show_progress)
+        z = codes.align(model, counts)
+        fit_offsets(model, z, counts, design, rna.covariates)
+        own_codes = model.codes(z)
+        features = own_codes.mean(0)
+    else:
+        model.fit_genes(counts)
+        features = rna.uncorrected(counts)
+    _tell_of_lone_batches(rna, rna.correction.fit(features, design))
+    if reader.is_smoothed:
+        return Start(Sample(rows, stored, reader.collect(rows)[1], labels), unseen, None)
+    sample = Sample(rows, stored, rna.cells(counts, features, design), labels)
+    return Start(sample, unseen, None if own_codes is None else own_codes - features)
+
+
+def _with_further_cells(
+    lessons: Lessons, reader: CellReader, rows: np.ndarray, n_steps: int
+) -> Lessons:
+    """With a uniform sample of the `rows`, so large that no arm need read a cell twice."""
+    n_wanted = n_steps * learning.BATCH_SIZE - (~lessons.unseen).sum(1).min()
+    drawn = np.random.default_rng(0).permutation(rows)[: max(n_wanted, 0)]
+    if not len(drawn):
+        return lessons
+    further = reader.sparse_counts(np.sort(drawn))[1]
+    unseen = np.pad(lessons.unseen, ((0, 0), (0, further.shape[0])))
+    return Lessons(sparse.vstack([lessons.counts, further], format="csr"), unseen)
+
+
+def _tell_of_lone_batches(rna: Modality, is_alone: np.ndarray) -> None:
     if is_alone.any():
         levels = [level for levels in rna.covariates.levels.values() for level in levels]
         warn(
@@ -61,63 +116,51 @@ def fit_features(
             "populations with the others to tell a batch effect from biology, so they were not "
             "moved."
         )
-    if reader.is_smoothed:
-        return Sample(rows, stored, reader.collect(rows)[1], labels)
-    cells = rna.cells(counts, projected, design)
-    # The count scores tell types apart, so they are of no use with one.
-    if settings.recipe.guided and settings.n_types != 1:
-        leading = cells.type_features[:, :MIN_COMPONENTS].to(reader.device)
-        clusters = branches.small_clusters(rna, stored, cells, nearest_neighbours(leading))
-        cells = rna.fit_scores(counts, projected, design, torch.from_numpy(clusters))
-    return Sample(rows, stored, cells, labels)
+
+
+def neighbours(reader: CellReader, features: Tensor) -> Tensor:
+    """The cells among which each arm picks a cell's nearest."""
+    points = features if reader.is_smoothed else lifted(features)
+    return nearest_neighbours(points.to(reader.device), evidence.N_CANDIDATES)
 
 
 def arms_evidence(
     reader: CellReader,
-    sample: Sample,
-    unseen: np.ndarray,
+    begun: Start,
     candidates: Tensor,
     n_types: int | None,
     beside: Sequence[Tensor] = (),
 ) -> list[Evidence]:
-    """What each arm finds in its own cells and genes, and in any features `beside` them."""
+    """What each arm finds in its own cells and codes, and in any features `beside` them."""
+    sample, unseen, own_parts = begun
     cells, at_least = sample.cells, math.ceil(SPARE_CLUSTERS * (n_types or 0))
-    if reader.is_smoothed:
-        return evidence.gather(
-            [cells.type_features] * len(unseen), unseen, candidates, None, None, at_least
-        )
-    genes = [
-        torch.from_numpy(np.flatnonzero(mask))
-        for mask in evidence.left_out(sample.counts.shape[1], len(unseen))
-    ]
-    rna, counts = reader.rna, dense(sample.counts, reader.device)
-    uncorrected = rna.uncorrected(counts) * rna.scale if rna.covariates.levels else None
-    views = (
-        torch.cat([view, *beside], 1)
-        for view in rna.without_genes(counts, cells.type_features, uncorrected, genes)
-    )
-    uncorrected = None if uncorrected is None else torch.cat([uncorrected, *beside], 1)
+    if own_parts is None:
+        views = [cells.type_features] * len(unseen)
+        return evidence.gather(views, unseen, candidates, None, None, at_least)
+    views = [lifted(torch.cat([cells.type_features + own, *beside], 1)) for own in own_parts]
+    uncorrected = None
+    if reader.rna.covariates.levels:
+        with_effects = cells.type_features + cells.effects
+        uncorrected = lifted(torch.cat([with_effects, *beside], 1))
     return evidence.gather(views, unseen, candidates, sample.counts, uncorrected, at_least)
 
 
 def find_partition(
     reader: CellReader,
-    sample: Sample,
+    begun: Start,
     candidates: Tensor,
     settings: Settings,
     others: Sequence[OtherModality] = (),
 ) -> Partition:
     """What the arms agree on, revised by other modalities and then by the user's labels."""
-    unseen, earning = (
-        evidence.left_out(len(sample.rows), settings.n_arms),
-        [other for other in others if other.shared.shape[1]],
-    )
+    sample = begun.sample
+    earning = [other for other in others if other.shared.shape[1]]
     features = torch.cat(
         [sample.cells.type_features, *(beside := [other.shared for other in earning])], 1
     )
     if earning:
-        candidates = nearest_neighbours(features.to(reader.device), evidence.N_CANDIDATES)
-    arms = arms_evidence(reader, sample, unseen, candidates, settings.n_types, beside)
+        candidates = neighbours(reader, features)
+    arms = arms_evidence(reader, begun, candidates, settings.n_types, beside)
     revisions: list[Revision] = [
         partial(other.divide, settings) for other in earning if settings.n_types is None
     ]
@@ -126,10 +169,12 @@ def find_partition(
         revisions.append(
             partial(anchor, given=given, features=features, neighbours=candidates.cpu())
         )
+    model = reader.rna.projection
+    are_codes = isinstance(model, CountModel) and not model.arms.is_linear
     found = partition.decide(
         arms,
         features,
-        merging.RULE,
+        merging.RULE if are_codes else merging.COMPONENT_RULE,
         settings.n_types,
         settings.max_types,
         domains=reader.is_smoothed,
