@@ -63,7 +63,7 @@ def shared_clusters(arms: list[Evidence]) -> np.ndarray:
     labels = compact((membership.T @ one_hot(groups).T).argmax(1))
     for _ in range(2):
         sizes = np.bincount(labels)
-        kept = sizes >= min(MIN_TYPE_SIZE, sizes.max())
+        kept = sizes >= min(MIN_TYPE_SIZE, int(sizes.max()))
         profiles = (one_hot(labels) @ membership.T).toarray()[kept] / sizes[kept, None]
         labels = compact((membership.T @ profiles.T.astype(np.float32)).argmax(1))
     return labels

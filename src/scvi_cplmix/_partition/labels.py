@@ -34,7 +34,8 @@ def unit_rows(rows: np.ndarray) -> np.ndarray:
 def drop_small(labels: np.ndarray, features: np.ndarray) -> np.ndarray:
     """Hand the cells of tiny groups to the nearest other."""
     sizes = np.bincount(labels)
-    return handed_over(labels, features, np.flatnonzero(sizes >= min(MIN_TYPE_SIZE, sizes.max())))
+    is_kept = sizes >= min(MIN_TYPE_SIZE, int(sizes.max()))
+    return handed_over(labels, features, np.flatnonzero(is_kept))
 
 
 def handed_over(labels: np.ndarray, features: np.ndarray, kept: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 from sklearn.decomposition import PCA
@@ -58,7 +59,8 @@ def augmenter(
     moved.legend(frameon=False)
 
     depth = float(model.module.network.rna.projection.target)
-    decoded = np.log1p(model.get_normalized_expression(adata, shown, library_size=depth)).dropna()
+    denoised = model.get_normalized_expression(adata, shown, library_size=depth)
+    decoded = pd.DataFrame(np.log1p(denoised)).dropna()
     copied = model.get_augmented_expression(adata, shown).dropna()
     genes = decoded.std().nlargest(N_PROFILE_GENES).index
     order = decoded[genes].iloc[0].sort_values().index
