@@ -8,12 +8,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import kl_divergence
 
-from scvi_cplmix._analysis.counts import CELLS_PER_DECODING
 from scvi_cplmix._analysis.per_cell import per_cell, per_chunk
 from scvi_cplmix._config import whole_number
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.count_model import CountModel
+from scvi_cplmix._fitted.count_model import CELLS_PER_DECODING, CountModel
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError
 from scvi_cplmix._seeding import seeded

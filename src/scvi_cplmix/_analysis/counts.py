@@ -17,11 +17,9 @@ from scvi_cplmix._config import positive_number, whole_number
 from scvi_cplmix._data.covariates import Keys, as_list
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.count_model import CountModel
+from scvi_cplmix._fitted.count_model import CELLS_PER_DECODING, CountModel
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples
-
-CELLS_PER_DECODING = 256
 
 
 class Readers(NamedTuple):
@@ -49,8 +47,8 @@ def normalized(
     transfer = Transfer(fitted, reader, batches)
     size = None if library_size == "latent" else positive_number("library_size", library_size)
     names, columns, others = _genes(fitted, readers, gene_list, batches)
-    if n_draws or others is not None:
-        model = fitted.count_model("Drawing codes" if n_draws else "Denoising other genes")
+    if n_draws:
+        model = fitted.count_model("Drawing codes")
 
     def infer(rows: np.ndarray, cells: Cells, counts: Tensor) -> list[Tensor]:
         depth = size or model.depth(counts, reader.missing).cpu()[:, None, None]

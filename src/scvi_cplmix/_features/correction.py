@@ -182,7 +182,7 @@ class Correction(nn.Module):
         corrected += membership @ usual.sum(0)
         if not self.kept.any():
             return corrected, corrected
-        only_kept = (design @ sparse.diags_array(self.kept.astype(np.float32))).tocsr()
+        only_kept = _only(design, self.kept)
         kept = self._effect(only_kept, membership) - membership @ usual[
             self.kept[self.continuous]
         ].sum(0)
@@ -215,10 +215,9 @@ class Correction(nn.Module):
 
     def effects_of_block(self, corrected: Tensor, design: sparse.csr_array, block: slice) -> Tensor:
         """What one categorical covariate adds to corrected cells."""
-        is_own = np.zeros(design.shape[1], np.float32)
-        is_own[block] = 1
-        own = (design @ sparse.diags_array(is_own)).tocsr()
-        return self._effect(own, self.membership(corrected))
+        is_own = np.zeros(design.shape[1], bool)
+        is_own[block] = True
+        return self._effect(_only(design, is_own), self.membership(corrected))
 
     def with_levels(self, covariates: Covariates, moves: Tensor) -> "Correction":
         """A copy with a new batch for each of the `moves`. `covariates` list them last."""
@@ -293,6 +292,11 @@ class Correction(nn.Module):
 
     def _without_shared(self, features: Tensor, design: sparse.csr_array) -> Tensor:
         return features - torch.from_numpy(design @ self.shared_effects.numpy())
+
+
+def _only(design: sparse.csr_array, columns: np.ndarray) -> sparse.csr_array:
+    """The design, with zeros outside of a mask of its columns."""
+    return (design @ sparse.diags_array(columns.astype(np.float32))).tocsr()
 
 
 def _spread_out(features: Tensor, n_centres: int) -> Tensor:

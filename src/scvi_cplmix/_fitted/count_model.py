@@ -13,6 +13,7 @@ from scvi_cplmix._nn.count_arms import DECODER_WIDTH, CountArms
 from scvi_cplmix._nn.likelihoods import HurdleGamma, NegativeBinomial
 
 SHARPNESS = 20.0
+CELLS_PER_DECODING = 256
 
 
 class CountModel(Projection):

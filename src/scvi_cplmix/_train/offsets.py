@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from scvi_cplmix._data.covariates import Covariates
-from scvi_cplmix._fitted.count_model import CountModel
+from scvi_cplmix._fitted.count_model import CELLS_PER_DECODING, CountModel
 from scvi_cplmix._train.codes import regressed
 
 CELLS_PER_CENTRE, MAX_CENTRES = 50, 100
 PRIOR_COUNTS = 3.0
 """An offset is pulled towards 0, with the weight of this many molecules."""
 LARGEST_SLOPE = 0.5
-CELLS_PER_DECODING = 256
 
 
 @torch.no_grad()
