@@ -20,9 +20,9 @@ from benchmarks.metrics import score_partition
 from benchmarks.runner import Job, read_results
 from benchmarks.suite import Task
 from scvi_cplmix import pl
+from scvi_cplmix._discovery.neighbours import nearest_neighbours, random_walk
 from scvi_cplmix._nn.augmenter import NeighbourAugmenter
 from scvi_cplmix._nn.mixture import Mixture
-from scvi_cplmix._partition.neighbours import nearest_neighbours, random_walk
 from scvi_cplmix._seeding import seeded
 from scvi_cplmix.pl._augmenter import same_type_partners
 

@@ -12,12 +12,12 @@ from benchmarks.suite import HALF_OF, HALVES, NOT_UMIS, SUITE, Task
 from scvi_cplmix import CplMixVI, datasets
 from scvi_cplmix._config import Settings
 from scvi_cplmix._data import setup
+from scvi_cplmix._discovery import consensus, evidence
+from scvi_cplmix._discovery.labels import compact, cross_table, one_hot
+from scvi_cplmix._discovery.merging import MergeRule
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._partition import consensus, evidence
-from scvi_cplmix._partition.labels import compact, cross_table, one_hot
-from scvi_cplmix._partition.merging import MergeRule
+from scvi_cplmix._fitting import start
 from scvi_cplmix._seeding import seeded
-from scvi_cplmix._train import start
 
 # Real data never show that one population, or one gradient, must stay whole.
 SIMULATIONS: list[dict[str, Any]] = [

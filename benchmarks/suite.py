@@ -14,7 +14,7 @@ from scipy import sparse
 from benchmarks import baselines
 from benchmarks.runner import Job
 from scvi_cplmix import CplMixVI
-from scvi_cplmix._partition import merging
+from scvi_cplmix._discovery import merging
 
 # Sets of one tissue or one study are in the same half.
 HALVES = {

@@ -9,8 +9,9 @@ import scvi_cplmix
 
 ROOT = Path(scvi_cplmix.__file__).parent
 ORDER = [
-    "_messages", "_seeding", "_config", "_data", "_features", "_partition", "_nn", "_graph",
-    "_fitted", "_scvi", "_io", "_analysis", "_train", "_model", "datasets", "pl",
+    "_messages", "_seeding", "_config", "_data", "_correction", "_features", "_discovery", "_nn",
+    "_graph", "_taxonomy", "_fitted", "_scvi", "_io", "_query", "_analysis", "_statistics",
+    "_train", "_fitting", "_model", "datasets", "pl",
 ]  # fmt: skip
 
 

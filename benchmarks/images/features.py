@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, conv2d, normalize, unfold
 
 from benchmarks.images.geometry import square
-from scvi_cplmix._partition import evidence, partition
-from scvi_cplmix._partition.merging import COMPONENT_RULE
-from scvi_cplmix._partition.neighbours import nearest_neighbours
-from scvi_cplmix._partition.partition import Partition
+from scvi_cplmix._discovery import evidence, partition
+from scvi_cplmix._discovery.merging import COMPONENT_RULE
+from scvi_cplmix._discovery.neighbours import nearest_neighbours
+from scvi_cplmix._discovery.partition import Partition
 
 N_COMPONENTS = 100
 WHITENING = 0.4

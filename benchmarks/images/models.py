@@ -13,12 +13,12 @@ from benchmarks.images.arms import WIDTHS, GuidedArms, PaperArms
 from benchmarks.images.data import Images
 from benchmarks.vaes import CascadeVAE, JointVAE
 from scvi_cplmix._config import RECIPES
+from scvi_cplmix._discovery.evidence import N_CANDIDATES
+from scvi_cplmix._discovery.neighbours import nearest_neighbours
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._nn.augmenter import AutoencoderAugmenter, IdentityAugmenter, NeighbourAugmenter
 from scvi_cplmix._nn.mixture import Mixture
-from scvi_cplmix._partition.evidence import N_CANDIDATES
-from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._train.schedule import Schedule
 
 N_TRAINED_ARMS = 2

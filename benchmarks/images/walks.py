@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from scvi_cplmix._partition.neighbours import N_WALK_NEIGHBOURS, N_WALK_STEPS, nearest_neighbours
+from scvi_cplmix._discovery.neighbours import N_WALK_NEIGHBOURS, N_WALK_STEPS, nearest_neighbours
 
 N_NEIGHBOURS = 100
 TOLERATED_LOSS = 0.05

@@ -19,7 +19,6 @@ from scvi_cplmix._analysis import (
     axes,
     batches,
     bounds,
-    changes,
     copies,
     counts,
     editing,
@@ -29,7 +28,6 @@ from scvi_cplmix._analysis import (
     matching,
     modalities,
     naming,
-    pseudobulk,
     report,
     states,
 )
@@ -40,10 +38,12 @@ from scvi_cplmix._data.covariates import Keys
 from scvi_cplmix._data.dataset import Dataset
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._fitting import run, splitting
 from scvi_cplmix._io import pickling
 from scvi_cplmix._io.folder import Folder
 from scvi_cplmix._messages import InputError
-from scvi_cplmix._train import adaptation, run, splitting
+from scvi_cplmix._query import adaptation
+from scvi_cplmix._statistics import changes, pseudobulk
 from scvi_cplmix._train.options import Options
 
 LevelName = Literal["coarse", "default", "fine"]

@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import adjusted_rand_score
 
 from scvi_cplmix import CplMixVI, datasets
-from scvi_cplmix._analysis.unknown import is_unknown
+from scvi_cplmix._query.unknown import is_unknown
 from tests.helpers import ari, train, trained
 
 

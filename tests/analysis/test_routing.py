@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scvi_cplmix._features.cells import Cells, group_sums
-from scvi_cplmix._fitted.routing import Division, Routing
+from scvi_cplmix._taxonomy.routing import Division, Routing
 
 N_LEAVES = 6
 LEAF = st.integers(0, N_LEAVES - 1)

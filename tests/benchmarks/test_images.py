@@ -10,7 +10,7 @@ from benchmarks.images import data, features, geometry, models, networks, suite,
 from benchmarks.images.scores import disentanglement
 from benchmarks.metrics import score_partition
 from benchmarks.vaes import CascadeVAE, JointVAE
-from scvi_cplmix._partition.neighbours import nearest_neighbours
+from scvi_cplmix._discovery.neighbours import nearest_neighbours
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from scvi_cplmix._discovery.neighbours import nearest_neighbours, random_walk
 from scvi_cplmix._nn.augmenter import AutoencoderAugmenter, NeighbourAugmenter
-from scvi_cplmix._partition.neighbours import nearest_neighbours, random_walk
 
 
 def teach(augmenter, x, neighbours, n_steps):

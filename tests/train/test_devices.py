@@ -7,8 +7,8 @@ from lightning.pytorch.accelerators import MPSAccelerator
 from torch import distributed
 
 from scvi_cplmix import _messages, _scvi
+from scvi_cplmix._discovery.neighbours import nearest_neighbours
 from scvi_cplmix._nn import layers
-from scvi_cplmix._partition.neighbours import nearest_neighbours
 from scvi_cplmix._train.schedule import Schedule
 from tests.helpers import small, train, trained, untrained
 

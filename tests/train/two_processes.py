@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback
 
 from scvi_cplmix import CplMixVI, datasets
-from scvi_cplmix._train import start
+from scvi_cplmix._fitting import start
 
 
 class Record(Callback):

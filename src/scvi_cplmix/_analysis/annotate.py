@@ -9,14 +9,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from scvi_cplmix._analysis import copies, embedding, states, unknown
+from scvi_cplmix._analysis import copies, embedding, states
 from scvi_cplmix._analysis.labels import probabilities
 from scvi_cplmix._analysis.per_cell import categorical, per_cell_with_counts
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import NO_TYPE, Catalogue
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError
+from scvi_cplmix._query import unknown
+from scvi_cplmix._taxonomy.catalogue import NO_TYPE, Catalogue
 
 
 def colors(types: Catalogue, level: str = "default") -> dict[str, str]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from pandas.api.types import is_list_like
 
-from scvi_cplmix._fitted.catalogue import Catalogue
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples
+from scvi_cplmix._taxonomy.catalogue import Catalogue
 
 
 def renamed(fitted: Fitted, names: Mapping[Any, str]) -> Fitted:

@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from scvi_cplmix._analysis.per_cell import categorical, per_cell
+from scvi_cplmix._discovery.labels import unit_rows
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import NO_TYPE, Catalogue, Level
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._partition.labels import unit_rows
+from scvi_cplmix._taxonomy.catalogue import NO_TYPE, Catalogue, Level
 
 
 def assignments(

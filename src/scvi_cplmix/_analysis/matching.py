@@ -16,10 +16,10 @@ from scvi_cplmix._analysis.per_cell import per_cell
 from scvi_cplmix._config import whole_number
 from scvi_cplmix._data.selection import row_numbers
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import NO_TYPE
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._graph.prior import PairwiseStatePrior, expected_distance
 from scvi_cplmix._messages import InputError
+from scvi_cplmix._taxonomy.catalogue import NO_TYPE
 
 PAIRS_PER_CHUNK = 2**16
 SHORTLIST = 200

@@ -13,14 +13,14 @@ from scvi_cplmix._config import one_of, whole_number
 from scvi_cplmix._data.genes import Genes
 from scvi_cplmix._data.modalities import Measured
 from scvi_cplmix._data.selection import row_numbers
+from scvi_cplmix._discovery.labels import cross_table
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import NO_TYPE, Level
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Companion
-from scvi_cplmix._fitted.summaries import pooled_axes
 from scvi_cplmix._messages import InputError
-from scvi_cplmix._partition.labels import cross_table
+from scvi_cplmix._taxonomy.catalogue import NO_TYPE, Level
+from scvi_cplmix._taxonomy.summaries import pooled_axes
 
 DISAGREEMENT = 0.2
 

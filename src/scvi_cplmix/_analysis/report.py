@@ -5,13 +5,13 @@ import pandas as pd
 
 from scvi_cplmix._analysis import copies, flags, labels, modalities
 from scvi_cplmix._analysis.sums import Sums
+from scvi_cplmix._discovery.gaps import GAP_BELOW, SOFTENING, bridge_densities, softened
+from scvi_cplmix._discovery.labels import cross_table
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import LEVELS, NO_TYPE, joined
 from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._partition.gaps import GAP_BELOW, SOFTENING, bridge_densities, softened
-from scvi_cplmix._partition.labels import cross_table
+from scvi_cplmix._taxonomy.catalogue import LEVELS, NO_TYPE, joined
 
 N_PARTING_GENES = 5
 MIN_SAMPLED = 100

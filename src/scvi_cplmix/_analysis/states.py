@@ -11,11 +11,11 @@ from scvi_cplmix._analysis.per_cell import per_cell
 from scvi_cplmix._data.selection import row_numbers
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import NO_TYPE
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._fitted.summaries import StateAxes
 from scvi_cplmix._graph.pooling import pooled_states
 from scvi_cplmix._graph.prior import StatePrior
+from scvi_cplmix._taxonomy.catalogue import NO_TYPE
+from scvi_cplmix._taxonomy.summaries import StateAxes
 
 CELLS_PER_BLOCK = 50_000
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from scvi_cplmix._data.dataset import Dataset
-from scvi_cplmix._partition.labels import one_hot
+from scvi_cplmix._discovery.labels import one_hot
 
 TARGET_DEPTH = 1e4
 VARIANCE_FLOOR = 0.01

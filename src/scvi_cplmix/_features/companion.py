@@ -8,9 +8,9 @@ from scipy import sparse
 from sklearn.utils.extmath import randomized_svd
 from torch import Tensor, nn
 
+from scvi_cplmix._correction.correction import Correction
 from scvi_cplmix._data.covariates import Covariates, Design
 from scvi_cplmix._features.cells import Cells
-from scvi_cplmix._features.correction import Correction
 
 N_COMPONENTS = 30
 OUTLYING = 5.0

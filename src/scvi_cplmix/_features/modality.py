@@ -4,10 +4,10 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
+from scvi_cplmix._correction.correction import Correction
 from scvi_cplmix._data.covariates import Covariates
 from scvi_cplmix._data.matrix import CELLS_PER_CHUNK
 from scvi_cplmix._features.cells import Cells
-from scvi_cplmix._features.correction import Correction
 from scvi_cplmix._features.projection import Projection
 
 

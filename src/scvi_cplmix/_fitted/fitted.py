@@ -17,13 +17,13 @@ from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.projection import Projection
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import Catalogue, Level
 from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._fitted.network import Companion, Network
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._graph.prior import TypePrior
 from scvi_cplmix._messages import InputError
 from scvi_cplmix._nn.mixture import Mixture
+from scvi_cplmix._taxonomy.catalogue import Catalogue, Level
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from scvi_cplmix import _scvi
 from scvi_cplmix._config import Recipe, Settings
 from scvi_cplmix._data.covariates import Covariates
 from scvi_cplmix._data.schema import Schema
-from scvi_cplmix._fitted.catalogue import Catalogue
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Network
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._io import migrations
 from scvi_cplmix._io.legacy import ComponentsAndScores
 from scvi_cplmix._messages import InputError
+from scvi_cplmix._taxonomy.catalogue import Catalogue
 
 FORMAT_VERSION = 3
 # A name or a number that the user gave as a NumPy scalar is stored as one.

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Normal
 
+from scvi_cplmix._discovery.discriminant import direction, linear_discriminant
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._nn.arms import Arms, Reading, normal
 from scvi_cplmix._nn.layers import ArmLinear, arm_layers
-from scvi_cplmix._partition.discriminant import direction, linear_discriminant
 
 N_HIDDEN = 128
 MIN_NOISE_VARIANCE = 1e-3

@@ -1,1 +1,1 @@
-"""Cells and a Partition → a trained Mixture and its Catalogue, under Lightning."""
+"""Gradient steps, and nothing else."""

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.optim import Adam
 from torch.optim.lr_scheduler import LambdaLR
 
+from scvi_cplmix._discovery.neighbours import nearest_neighbours, random_walk
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._graph.prior import GraphPrior, Links, PairwiseStatePrior
 from scvi_cplmix._nn.coupling import COUPLINGS
 from scvi_cplmix._nn.mixture import Mixture
-from scvi_cplmix._partition.neighbours import nearest_neighbours, random_walk
 
 AUGMENTER_PACE = 4
 PAIRWISE_PACE = 10

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from scvi_cplmix._config import MIN_TYPE_SIZE
+from scvi_cplmix._discovery.discriminant import direction, linear_discriminant
 from scvi_cplmix._features.cells import Cells
-from scvi_cplmix._partition.discriminant import direction, linear_discriminant
 
 UNUSED = -1
 SHRINKAGE = 0.3

@@ -5,9 +5,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from scvi_cplmix._partition.discriminant import direction, linear_discriminant
-from scvi_cplmix._partition.labels import compact, cross_table
-from scvi_cplmix._partition.neighbours import N_NEIGHBOURS, shared_neighbour_graph
+from scvi_cplmix._discovery.discriminant import direction, linear_discriminant
+from scvi_cplmix._discovery.labels import compact, cross_table
+from scvi_cplmix._discovery.neighbours import N_NEIGHBOURS, shared_neighbour_graph
 
 ENOUGH_WITNESSES = 8
 """A label is doubted if so many of the cell's neighbours have labels, and none has the same."""

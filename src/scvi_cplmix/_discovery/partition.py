@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from scvi_cplmix._partition import consensus, exact
-from scvi_cplmix._partition.consensus import Tree
-from scvi_cplmix._partition.evidence import Evidence
-from scvi_cplmix._partition.gaps import softened
-from scvi_cplmix._partition.labels import (
+from scvi_cplmix._discovery import consensus, exact
+from scvi_cplmix._discovery.consensus import Tree
+from scvi_cplmix._discovery.evidence import Evidence
+from scvi_cplmix._discovery.gaps import softened
+from scvi_cplmix._discovery.labels import (
     best_overlaps,
     compact,
     cross_table,
     drop_small,
 )
-from scvi_cplmix._partition.merging import MergeRule
+from scvi_cplmix._discovery.merging import MergeRule
 
 Revision = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From each cell's type and coarse group to its new type."""

@@ -12,17 +12,17 @@ from scipy.cluster import hierarchy
 from torch import Tensor
 
 from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE
+from scvi_cplmix._discovery.consensus import linkage
+from scvi_cplmix._discovery.discriminant import direction, linear_discriminant
+from scvi_cplmix._discovery.labels import drop_small
+from scvi_cplmix._discovery.local import balanced, local_axes
+from scvi_cplmix._discovery.neighbours import communities
 from scvi_cplmix._features.cells import Cells, group_means
 from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader, Sample
-from scvi_cplmix._fitted.catalogue import NO_TYPE
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._partition.consensus import linkage
-from scvi_cplmix._partition.discriminant import direction, linear_discriminant
-from scvi_cplmix._partition.labels import drop_small
-from scvi_cplmix._partition.local import balanced, local_axes
-from scvi_cplmix._partition.neighbours import communities
 from scvi_cplmix._seeding import seeded
+from scvi_cplmix._taxonomy.catalogue import NO_TYPE
 
 MAX_CELLS = 10_000
 RESOLUTION = 2.0

@@ -15,19 +15,20 @@ from lightning.pytorch import Trainer
 from threadpoolctl import ThreadpoolController
 
 from scvi_cplmix._data.dataset import Dataset
+from scvi_cplmix._discovery.partition import Partition
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Network
+from scvi_cplmix._fitting import companions, sampling, start
+from scvi_cplmix._fitting.cataloguing import catalogued
+from scvi_cplmix._fitting.companions import OtherModality
 from scvi_cplmix._graph.prior import Links, PairwiseStatePrior, StatePrior
 from scvi_cplmix._io.folder import Folder
 from scvi_cplmix._messages import InputError, logger, warn
-from scvi_cplmix._partition.partition import Partition
+from scvi_cplmix._query.adaptation import adapt
 from scvi_cplmix._seeding import CPU, seeded
-from scvi_cplmix._train import companions, lightning, sampling, start
-from scvi_cplmix._train.adaptation import adapt
-from scvi_cplmix._train.cataloguing import catalogued
-from scvi_cplmix._train.companions import OtherModality
+from scvi_cplmix._train import lightning
 from scvi_cplmix._train.options import Options
 from scvi_cplmix._train.plan import Plan
 from scvi_cplmix._train.schedule import Schedule

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scvi_cplmix._partition.labels import one_hot
+from scvi_cplmix._discovery.labels import one_hot
 
 GAP_BELOW = 0.5
 SOFTENING = 0.5

@@ -10,10 +10,10 @@ from scipy.spatial.distance import cdist
 from torch import Tensor
 from torch.nn.functional import embedding, normalize
 
+from scvi_cplmix._discovery import gaps
+from scvi_cplmix._discovery.labels import cross_table, drop_small, one_hot
+from scvi_cplmix._discovery.neighbours import leiden, n_neighbours_for, shared_neighbour_graph
 from scvi_cplmix._features.cells import group_means
-from scvi_cplmix._partition import gaps
-from scvi_cplmix._partition.labels import cross_table, drop_small, one_hot
-from scvi_cplmix._partition.neighbours import leiden, n_neighbours_for, shared_neighbour_graph
 
 N_FOLDS = 5
 """Each arm goes without one fold of the cells."""

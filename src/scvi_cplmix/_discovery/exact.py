@@ -5,8 +5,8 @@ from sklearn.cluster import KMeans
 from sklearn.mixture import GaussianMixture
 
 from scvi_cplmix._config import MIN_TYPE_SIZE
-from scvi_cplmix._partition.consensus import Tree
-from scvi_cplmix._partition.labels import (
+from scvi_cplmix._discovery.consensus import Tree
+from scvi_cplmix._discovery.labels import (
     compact,
     cross_table,
     drop_small,

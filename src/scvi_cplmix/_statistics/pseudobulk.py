@@ -5,13 +5,14 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from scvi_cplmix._analysis import labels, samples
-from scvi_cplmix._analysis.samples import Samples
+from scvi_cplmix._analysis import labels
 from scvi_cplmix._analysis.sums import TARGET_DEPTH, Sums
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import Level
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples, warn
+from scvi_cplmix._statistics import samples
+from scvi_cplmix._statistics.samples import Samples
+from scvi_cplmix._taxonomy.catalogue import Level
 
 MIN_COUNTS = 10
 

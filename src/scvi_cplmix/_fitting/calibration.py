@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from scvi_cplmix._discovery.partition import Partition
 from scvi_cplmix._features.cells import Cells, group_means, group_sums
 from scvi_cplmix._fitted.fitted import with_evidence
-from scvi_cplmix._fitted.routing import Routing
 from scvi_cplmix._nn.mixture import Mixture
-from scvi_cplmix._partition.partition import Partition
+from scvi_cplmix._taxonomy.routing import Routing
 
 PRIOR_CELLS = 10
 LOG_RANGE = 5.0

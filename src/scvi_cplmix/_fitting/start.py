@@ -13,23 +13,23 @@ from torch import Tensor
 
 from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE, Settings
 from scvi_cplmix._data.known_labels import read_labels
+from scvi_cplmix._discovery import evidence, merging, partition
+from scvi_cplmix._discovery.anchoring import anchor
+from scvi_cplmix._discovery.evidence import Evidence
+from scvi_cplmix._discovery.gaps import lifted
+from scvi_cplmix._discovery.neighbours import nearest_neighbours
+from scvi_cplmix._discovery.partition import Partition, Revision
 from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.modality import Modality
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._fitting import codes
+from scvi_cplmix._fitting.companions import OtherModality
+from scvi_cplmix._fitting.offsets import fit_offsets
 from scvi_cplmix._messages import InputError, examples, warn
-from scvi_cplmix._partition import evidence, merging, partition
-from scvi_cplmix._partition.anchoring import anchor
-from scvi_cplmix._partition.evidence import Evidence
-from scvi_cplmix._partition.gaps import lifted
-from scvi_cplmix._partition.neighbours import nearest_neighbours
-from scvi_cplmix._partition.partition import Partition, Revision
-from scvi_cplmix._train import codes
 from scvi_cplmix._train import counts as learning
-from scvi_cplmix._train.companions import OtherModality
 from scvi_cplmix._train.counts import Lessons
-from scvi_cplmix._train.offsets import fit_offsets
 
 SPARE_CLUSTERS = 1.5
 

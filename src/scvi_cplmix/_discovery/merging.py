@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scvi_cplmix._partition.evidence import Evidence
+from scvi_cplmix._discovery.evidence import Evidence
 
 
 class MergeRule(NamedTuple):

@@ -9,12 +9,12 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import adjusted_rand_score
 from sklearn.neighbors import NearestNeighbors
 
-from scvi_cplmix._partition import consensus, evidence, exact, gaps, partition
-from scvi_cplmix._partition.discriminant import linear_discriminant
-from scvi_cplmix._partition.evidence import Evidence
-from scvi_cplmix._partition.labels import best_overlaps, drop_small
-from scvi_cplmix._partition.merging import RULE, joining_scores
-from scvi_cplmix._partition.neighbours import nearest_neighbours
+from scvi_cplmix._discovery import consensus, evidence, exact, gaps, partition
+from scvi_cplmix._discovery.discriminant import linear_discriminant
+from scvi_cplmix._discovery.evidence import Evidence
+from scvi_cplmix._discovery.labels import best_overlaps, drop_small
+from scvi_cplmix._discovery.merging import RULE, joining_scores
+from scvi_cplmix._discovery.neighbours import nearest_neighbours
 from scvi_cplmix._seeding import seeded
 
 

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from scvi_cplmix._config import MIN_CELLS, Settings
 from scvi_cplmix._data.dataset import Layout
+from scvi_cplmix._discovery import evidence, merging, modalities, partition
+from scvi_cplmix._discovery.neighbours import nearest_neighbours
+from scvi_cplmix._discovery.partition import Partition
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Companion
 from scvi_cplmix._messages import InputError, warn
-from scvi_cplmix._partition import evidence, merging, modalities, partition
-from scvi_cplmix._partition.neighbours import nearest_neighbours
-from scvi_cplmix._partition.partition import Partition
 
 MIN_WEIGHT, MAX_WEIGHT = 0.05, 4.0
 

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE, whole_number
+from scvi_cplmix._discovery import evidence, merging, partition
+from scvi_cplmix._discovery.local import balanced, local_axes
+from scvi_cplmix._discovery.neighbours import nearest_neighbours
+from scvi_cplmix._discovery.partition import Partition
 from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader, Sample
-from scvi_cplmix._fitted.catalogue import Catalogue, distinct
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._fitted.routing import Division, division_features
-from scvi_cplmix._fitted.summaries import Summaries
+from scvi_cplmix._fitting.start import SPARE_CLUSTERS
 from scvi_cplmix._messages import InputError, logger, warn
-from scvi_cplmix._partition import evidence, merging, partition
-from scvi_cplmix._partition.local import balanced, local_axes
-from scvi_cplmix._partition.neighbours import nearest_neighbours
-from scvi_cplmix._partition.partition import Partition
 from scvi_cplmix._seeding import seeded
-from scvi_cplmix._train.start import SPARE_CLUSTERS
+from scvi_cplmix._taxonomy.catalogue import Catalogue, distinct
+from scvi_cplmix._taxonomy.routing import Division, division_features
+from scvi_cplmix._taxonomy.summaries import Summaries
 
 MAX_CELLS = 10_000
 SUPPORTED = 0.7

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from scvi_cplmix._config import one_of, whole_number
+from scvi_cplmix._discovery import consensus
 from scvi_cplmix._features.cells import group_sums
-from scvi_cplmix._fitted.routing import Division, Routing
-from scvi_cplmix._fitted.summaries import Summaries
 from scvi_cplmix._messages import InputError, examples
-from scvi_cplmix._partition import consensus
+from scvi_cplmix._taxonomy.routing import Division, Routing
+from scvi_cplmix._taxonomy.summaries import Summaries
 
 LEVELS = ("coarse", "default", "fine")
 NO_TYPE = -1

@@ -8,9 +8,9 @@ from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
 from scvi_cplmix._config import MIN_TYPE_SIZE
-from scvi_cplmix._partition.evidence import Evidence
-from scvi_cplmix._partition.labels import compact, cross_table, one_hot
-from scvi_cplmix._partition.merging import MergeRule, joining_scores
+from scvi_cplmix._discovery.evidence import Evidence
+from scvi_cplmix._discovery.labels import compact, cross_table, one_hot
+from scvi_cplmix._discovery.merging import MergeRule, joining_scores
 
 SAME_CLUSTER = 0.3
 """Clusters of different arms are one if their cells overlap by this cosine."""

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scvi_cplmix._analysis import unknown
 from scvi_cplmix._config import MAX_COVARIATE_COLUMNS, MIN_TYPE_SIZE
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import NO_TYPE, distinct
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._fitted.routing import Division
-from scvi_cplmix._fitted.summaries import Summaries
 from scvi_cplmix._messages import examples, logger
+from scvi_cplmix._query import unknown
 from scvi_cplmix._seeding import seeded
+from scvi_cplmix._taxonomy.catalogue import NO_TYPE, distinct
+from scvi_cplmix._taxonomy.routing import Division
+from scvi_cplmix._taxonomy.summaries import Summaries
 
 BORDER = 0.6
 """How far along the way from a known leaf to a new type a cell must be, to change over."""

@@ -8,15 +8,15 @@ import torch
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
+from scvi_cplmix._discovery import merging
+from scvi_cplmix._discovery.partition import Partition
 from scvi_cplmix._features.reader import CellReader, Sample
-from scvi_cplmix._fitted.catalogue import LEVELS, Catalogue
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._fitted.routing import UNUSED, Division, Routing, division_features
-from scvi_cplmix._fitted.summaries import Summaries
-from scvi_cplmix._partition import merging
-from scvi_cplmix._partition.partition import Partition
+from scvi_cplmix._fitting import calibration
 from scvi_cplmix._seeding import seeded
-from scvi_cplmix._train import calibration
+from scvi_cplmix._taxonomy.catalogue import LEVELS, Catalogue
+from scvi_cplmix._taxonomy.routing import UNUSED, Division, Routing, division_features
+from scvi_cplmix._taxonomy.summaries import Summaries
 
 # scanpy cannot rank the genes of a group of one cell.
 MIN_CELLS = 2

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from scvi_cplmix._data.covariates import Covariates
 from scvi_cplmix._fitted.count_model import CELLS_PER_DECODING, CountModel
-from scvi_cplmix._train.codes import regressed
+from scvi_cplmix._fitting.codes import regressed
 
 CELLS_PER_CENTRE, MAX_CENTRES = 50, 100
 PRIOR_COUNTS = 3.0

@@ -5,9 +5,9 @@ import torch
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from scvi_cplmix._partition import gaps
-from scvi_cplmix._partition.labels import compact, cross_table, handed_over
-from scvi_cplmix._partition.neighbours import nearest_neighbours
+from scvi_cplmix._discovery import gaps
+from scvi_cplmix._discovery.labels import compact, cross_table, handed_over
+from scvi_cplmix._discovery.neighbours import nearest_neighbours
 
 STANDARD_ERRORS = 4
 WEIGHT = 0.16

@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from scvi_cplmix._analysis import axes, labels, samples, states
-from scvi_cplmix._analysis.samples import Samples
+from scvi_cplmix._analysis import axes, labels, states
+from scvi_cplmix._discovery.labels import cross_table
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.catalogue import NO_TYPE
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, warn
-from scvi_cplmix._partition.labels import cross_table
+from scvi_cplmix._statistics import samples
+from scvi_cplmix._statistics.samples import Samples
+from scvi_cplmix._taxonomy.catalogue import NO_TYPE
 
 N_LEADING_GENES = 5
 

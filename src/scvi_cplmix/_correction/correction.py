@@ -7,8 +7,8 @@ from sklearn.cluster import kmeans_plusplus
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from scvi_cplmix._correction import shifts
 from scvi_cplmix._data.covariates import Covariates, Design
-from scvi_cplmix._features import shifts
 
 N_REGIONS = 24
 CELLS_PER_REGION = 40

@@ -1,0 +1,1 @@
+"""The shifts of batches and covariates."""

@@ -1,0 +1,1 @@
+"""From the codes of some cells to the groups that the arms agree on."""

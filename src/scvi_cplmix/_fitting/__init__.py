@@ -1,0 +1,1 @@
+"""From a dataset to a model: the stages of a fit, in their order."""

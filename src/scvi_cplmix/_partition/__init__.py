@@ -1,1 +1,0 @@
-"""Cells → Partition: which cells form a type. No network is involved."""

@@ -1,0 +1,1 @@
+"""New cells: those of no known type, and extending a reference with them."""
