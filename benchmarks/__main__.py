@@ -11,6 +11,7 @@ IMAGE_RESULTS = [Path(__file__).parent / "results" / f"images_{x}.csv" for x in 
 SUITES = {
     "cells": "types in labelled h5ad files",
     "counts": "molecules that the model was not shown",
+    "coupling": "with and without the coupled arms",
     "integration": "the embedding of data with batches",
     "images": "MNIST and dSprites",
     "graphs": "the graph priors",

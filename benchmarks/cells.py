@@ -4,7 +4,6 @@ import math
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +14,7 @@ from sklearn.metrics import adjusted_rand_score
 from benchmarks import baselines, training
 from benchmarks.metrics import score_partition
 from benchmarks.runner import Job, chosen, grid, timed
-from benchmarks.suite import NOT_UMIS, SUITE, Task, codes, held_out_rule
+from benchmarks.suite import NOT_UMIS, SUITE, Task, codes
 from benchmarks.vaes import CascadeVAE, JointVAE
 from scvi_cplmix import RECIPES, CplMixVI
 from scvi_cplmix._features.projection import Projection
@@ -57,7 +56,7 @@ def _on_log_cpm(kind: type[JointVAE | CascadeVAE], task: Task) -> Levels:
 DEFAULT = RECIPES["default"]
 METHODS: dict[str, Callable[[Task], Levels]] = {
     "cplmix": lambda task: _levels(task.trained()),
-    "shipped": lambda task: _levels(task.trained()),
+    "shipped": lambda task: _levels(replace(task, type_rule=None).trained()),
     "cplmix_k": lambda task: [codes(task.trained(n_types=task.n_types))],
     "leiden": lambda task: _leiden(task, 1.0, 0.1, 0.4),
     "leiden_0.5": lambda task: _leiden(task, 0.5),
@@ -94,16 +93,15 @@ def jobs(options: Namespace) -> list[Job]:
 def measure(options: Namespace, job: Job) -> dict[str, float]:
     """Run one job and score it."""
     task, method = Task.read(options.data, job, options.paper_epochs), METHODS[job.method]
-    with nullcontext() if job.method == "shipped" else held_out_rule(job.dataset):
-        levels, seconds = timed(lambda: method(task))
-        scores = [score_partition(task.truth, labels) for labels in levels]
-        result = scores[0] | {"seconds": seconds}
-        if len(levels) > 1:
-            result |= {
-                f"best_{name}": max(level[name] for level in scores) for name in ("ari", "macro_f1")
-            }
-        if not options.thin and job.method not in (*GIVEN_K, *WITHOUT_SUBSETS):
-            result["subset_ari"] = _between_subsets(task, method)
+    levels, seconds = timed(lambda: method(task))
+    scores = [score_partition(task.truth, labels) for labels in levels]
+    result = scores[0] | {"seconds": seconds}
+    if len(levels) > 1:
+        result |= {
+            f"best_{name}": max(level[name] for level in scores) for name in ("ari", "macro_f1")
+        }
+    if not options.thin and job.method not in (*GIVEN_K, *WITHOUT_SUBSETS):
+        result["subset_ari"] = _between_subsets(task, method)
     return result
 
 

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,10 @@ from scipy.optimize import linear_sum_assignment
 from benchmarks.runner import Job
 from benchmarks.suite import HALF_OF, HALVES, NOT_UMIS, SUITE, Task
 from scvi_cplmix import CplMixVI, datasets
-from scvi_cplmix._config import Settings
+from scvi_cplmix._config import Settings, TypeRule
 from scvi_cplmix._data import setup
 from scvi_cplmix._discovery import consensus, evidence
 from scvi_cplmix._discovery.labels import compact, cross_table, one_hot
-from scvi_cplmix._discovery.merging import MergeRule
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitting import start
 from scvi_cplmix._seeding import seeded
@@ -54,18 +54,19 @@ def _case(task: Task, weight: float, half: str | None) -> Case:
         begun = start.fit_features(reader, reader.training_rows(), np.zeros(0, int), settings)
         sample = begun.sample
         candidates = start.neighbours(reader, sample.cells.type_features)
-        arms = start.arms_evidence(reader, begun, candidates, None)
+        arms = start.arms_evidence(reader, begun, candidates, TypeRule(), None)
     clusters = consensus.shared_clusters(arms)
     return Case(
         arms, clusters, cross_table(clusters, compact(task.truth[sample.rows])), weight, half
     )
 
 
-def _rule(values: np.ndarray) -> MergeRule:
+def _rule(values: np.ndarray) -> TypeRule:
     """The last value is the score of a usual border, which the other three then leave alone."""
     links, effect, sample, usual = values
     intercept = usual - 1.3 + 2.5 * links + 2.9 * effect - 8 * sample
-    return MergeRule(*(round(float(x), 2) for x in (links, effect, sample, intercept)))
+    weights = {"links": links, "effect": effect, "sample": sample, "intercept": intercept}
+    return TypeRule(**{name: round(weight, 2) for name, weight in weights.items()})
 
 
 def _ari_and_f1(table: np.ndarray) -> float:
@@ -78,7 +79,7 @@ def _ari_and_f1(table: np.ndarray) -> float:
     ].sum() / table.shape[1]
 
 
-def _value(rule: MergeRule, cases: list[Case]) -> float:
+def _value(rule: TypeRule, cases: list[Case]) -> float:
     trees = [consensus.agree(case.arms, case.clusters, rule)[0] for case in cases]
     return sum(
         case.weight * _ari_and_f1(one_hot(tree.groups_at(score)) @ case.truth)
@@ -87,7 +88,7 @@ def _value(rule: MergeRule, cases: list[Case]) -> float:
     )
 
 
-def fit(cases: list[Case]) -> MergeRule:
+def fit(cases: list[Case]) -> TypeRule:
     """The rule with the best ARI plus macro-F1, by the cross-entropy method."""
     rng, centre = np.random.default_rng(0), START
     for done in range(N_ROUNDS):
@@ -111,5 +112,5 @@ def run(options: Namespace) -> None:
     }
     rules["all"] = fit(cases)
     options.out.write_text(
-        json.dumps({name: rule._asdict() for name, rule in rules.items()}, indent=2) + "\n"
+        json.dumps({name: asdict(rule) for name, rule in rules.items()}, indent=2) + "\n"
     )

@@ -1,11 +1,9 @@
 """The labelled data sets, and the ways in which the benchmarks vary them."""
 
 import json
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import anndata
 import numpy as np
@@ -13,8 +11,7 @@ from scipy import sparse
 
 from benchmarks import baselines
 from benchmarks.runner import Job
-from scvi_cplmix import CplMixVI
-from scvi_cplmix._discovery import merging
+from scvi_cplmix import CplMixVI, Recipe, TypeRule
 
 # Sets of one tissue or one study are in the same half.
 HALVES = {
@@ -47,15 +44,12 @@ NOT_UMIS = [
 FITTED_RULES = Path(__file__).parent / "results" / "rule.json"
 
 
-def held_out_rule(dataset: str) -> AbstractContextManager[Any]:
-    """Use the merge rule that was fitted without this set's half of the suite."""
+def held_out_rule(dataset: str) -> TypeRule | None:
+    """The rule that was fitted without this set's half of the suite, if it is in one."""
     half = HALF_OF.get(dataset.partition("@")[0])
-    rule = (
-        merging.RULE
-        if half is None
-        else merging.MergeRule(**json.loads(FITTED_RULES.read_text("utf-8"))[f"without_{half}"])
-    )
-    return patch.object(merging, "RULE", rule)
+    if half is None:
+        return None
+    return TypeRule(**json.loads(FITTED_RULES.read_text("utf-8"))[f"without_{half}"])
 
 
 def thinned(adata: anndata.AnnData, share: float) -> anndata.AnnData:
@@ -76,6 +70,7 @@ class Task:
     batch_key: str | None
     seed: int
     paper_epochs: int = 1
+    type_rule: TypeRule | None = None
 
     @classmethod
     def read(cls, folder: Path, job: Job, paper_epochs: int = 1) -> "Task":
@@ -83,7 +78,8 @@ class Task:
         name, _, share = job.dataset.partition("@")
         adata = anndata.read_h5ad(folder / f"{name}.h5ad")
         adata = thinned(adata, float(share)) if share else adata
-        return cls(adata, "batch" if name in WITH_BATCHES else None, job.seed, paper_epochs)
+        batch_key = "batch" if name in WITH_BATCHES else None
+        return cls(adata, batch_key, job.seed, paper_epochs, held_out_rule(name))
 
     def on(self, rows: np.ndarray) -> "Task":
         """The same task on some of the cells."""
@@ -110,7 +106,8 @@ class Task:
     def model(self, setup: dict[str, Any] | None = None, **options: Any) -> CplMixVI:
         """An untrained model."""
         CplMixVI.setup_anndata(self.adata, batch_key=self.batch_key, **setup or {})
-        return CplMixVI(self.adata, seed=self.seed, **options)
+        recipe = replace(options.pop("recipe", Recipe()), type_rule=self.type_rule)
+        return CplMixVI(self.adata, seed=self.seed, recipe=recipe, **options)
 
     def trained(self, budget: dict[str, int] | None = None, **options: Any) -> CplMixVI:
         """A model after training."""

@@ -31,7 +31,14 @@ def trained(adata, setup=None, max_steps=N_STEPS, **options):
 
 
 def ari_after_learning(model, truth):
-    """The start alone gives good labels. So this also asks that the optimiser did its work."""
+    """The start alone gives good labels. So this also asks that every network has learned."""
+    network = model.module.network
+    counts, types = network.rna.projection.arms, network.mixture.arms.type_encoder
+    # The outputs of all hidden layers start at zero.
+    n_latent = counts.mixing.shape[-1]
+    assert counts.encoder_output.weight.flatten(1).any(1).all(), "an encoder is frozen"
+    assert counts.genes.weight[:, n_latent:].flatten(1).any(1).all(), "a decoder is frozen"
+    assert types.logits.weight[:, n_latent:].flatten(1).any(1).all(), "a coupled arm is frozen"
     cells, copies = model.get_augmented_latent()
     means = cells.to_df().groupby(np.asarray(truth)).transform("mean").to_numpy()
     own, redrawn = cells.X - means, copies.X - means

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, conv2d, normalize, unfold
 
 from benchmarks.images.geometry import square
+from scvi_cplmix._config import COMPONENT_RULE
 from scvi_cplmix._discovery import evidence, partition
-from scvi_cplmix._discovery.merging import COMPONENT_RULE
 from scvi_cplmix._discovery.neighbours import nearest_neighbours
 from scvi_cplmix._discovery.partition import Partition
 
@@ -37,7 +37,9 @@ def principal_components(sample: Tensor, n_components: int, whitening: float = 0
 def consensus(features: Tensor, neighbours: Tensor, n_types: int, n_arms: int) -> Partition:
     """The types on which arms agree that each cluster some of the images."""
     features, unseen = features.cpu(), evidence.left_out(len(features), n_arms)
-    arms = evidence.gather([features] * n_arms, unseen, neighbours.cpu(), None, None, 2 * n_types)
+    arms = evidence.gather(
+        [features] * n_arms, unseen, neighbours.cpu(), COMPONENT_RULE, None, None, 2 * n_types
+    )
     return partition.decide(arms, features, COMPONENT_RULE, n_types, n_types)
 
 

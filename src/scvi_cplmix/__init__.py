@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from scvi_cplmix._config import RECIPES, Recipe
+from scvi_cplmix._config import RECIPES, Recipe, TypeRule
 from scvi_cplmix._messages import InputError
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from scvi_cplmix._model import CplMixVI
 
 __version__ = "0.3.0"
-__all__ = ["RECIPES", "CplMixVI", "InputError", "Recipe", "datasets", "pl"]
+__all__ = ["RECIPES", "CplMixVI", "InputError", "Recipe", "TypeRule", "datasets", "pl"]
 
 
 def __getattr__(name: str) -> object:

@@ -18,6 +18,7 @@ MAX_STATES = 128
 MAX_COVARIATE_COLUMNS = 2000
 MAX_ARM_TYPE_STATES = 1_000_000
 MAX_BATCH_SIZE = 65_536
+MAX_NEIGHBOURS = 24
 GRAPH_PRIORS = ("state", "state_pairwise", "type")
 
 
@@ -46,6 +47,50 @@ def one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
 
 
 @dataclass(frozen=True)
+class TypeRule:
+    """What decides the types. :doc:`/model` gives the score at which two clusters are merged.
+
+    One rule serves all data, and `python -m benchmarks rule` fits its four weights.
+
+    Examples
+    --------
+    >>> recipe = Recipe(type_rule=TypeRule(n_neighbours=20))
+    """
+
+    n_neighbours: int = 12
+    """Of a cell in each arm's graph. More give steadier types, and fewer find rarer ones."""
+    resolution: float = 4.0
+    """Of each arm's Leiden run. It only has to give clusters that are finer than types."""
+    links: float = 0.63
+    """The weight of the log share of links that join two clusters."""
+    effect: float = -0.39
+    """The weight of their log effect size."""
+    sample: float = -0.23
+    """The weight of the log number of cells. The more there are, the surer a difference."""
+    intercept: float = 0.95
+    """Added to the score. Two clusters are one type if their score is above 0."""
+    step: float = 0.85
+    """The coarse level merges down to this far below 0, and the fine level stops this far above."""
+
+    def __post_init__(self) -> None:
+        # As plain numbers, since a saved model holds no others.
+        vars(self).update(
+            n_neighbours=whole_number("n_neighbours", self.n_neighbours, 2, MAX_NEIGHBOURS),
+            resolution=positive_number("resolution", self.resolution),
+            step=positive_number("step", self.step),
+        )
+        for name in ("links", "effect", "sample", "intercept"):
+            value = getattr(self, name)
+            if not (isinstance(value, Real) and math.isfinite(value)):
+                raise InputError(f"`{name}` must be a finite number, not {value!r}.")
+            vars(self)[name] = float(value)
+
+
+COMPONENT_RULE = TypeRule(effect=-0.46, sample=-0.28, intercept=0.91)
+"""For principal components, which further modalities and two graph priors read."""
+
+
+@dataclass(frozen=True)
 class Recipe:
     """How the model is built and trained. Vary one with :func:`dataclasses.replace`.
 
@@ -56,8 +101,7 @@ class Recipe:
     """
 
     arms: Literal["linear", "dense"] = "linear"
-    """Linear arms work on the codes that they learn from counts, and dense arms on
-    log(1 + CPM) of the genes."""
+    """Linear arms model the counts, and dense arms log(1 + CPM) of the genes."""
     augmenter: Literal["neighbours", "autoencoder", "walk", "identity"] = "neighbours"
     """What makes the arms' copies. ``"walk"`` takes real cells, a few neighbours away."""
     coupling: Literal["agreement", "balanced_agreement", "aitchison", "perturbed_aitchison"] = (
@@ -89,8 +133,12 @@ class Recipe:
     n_count_steps: int | None = None
     """The steps in which linear arms learn the counts, before they agree on types. `None` fits
     them to the data, and 0 is the control."""
+    type_rule: TypeRule | None = None
+    """What decides the RNA's types. `None` is the rule that was fitted to such features."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.type_rule, TypeRule | None):
+            raise InputError(f"`type_rule` is a TypeRule or None, not {self.type_rule!r}.")
         for name in ("arms", "augmenter", "coupling"):
             one_of(name, getattr(self, name), get_args(Recipe.__annotations__[name]))
         for name in ("guided", "reconstruct_copies"):

@@ -246,7 +246,7 @@ class CplMixVI(BaseModelClass):
         batch_size
             Cells in each step, for each process.
         early_stopping
-            Stop once the evidence bound no longer improves.
+            Stop once the coupled arms' evidence bound no longer improves.
         plan_kwargs
             ``{"lr": ...}`` sets the learning rate.
         checkpoint_dir
@@ -678,11 +678,16 @@ class CplMixVI(BaseModelClass):
 
         Returns
         -------
-        Cells by genes of the model, and by samples if `n_samples` is more than 1.
+        Cells by genes, and by samples if `n_samples` is more than 1. The genes are those of
+        `gene_list`, or else all of the `adata` that you pass, as :mod:`scvi.criticism` needs them.
+        With neither, they are the model's.
         """
+        reader = self._read(adata, batch_size)
+        if gene_list is None and adata is not None:
+            gene_list = counts.genes_to_draw(self._fitted, reader)
         return counts.sample(
             self._fitted,
-            self._read(adata, batch_size),
+            counts.Readers(reader, self._read_training_data),
             indices,
             transform_batch,
             gene_list,

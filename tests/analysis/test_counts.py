@@ -113,14 +113,14 @@ def test_an_older_model_denoises_and_says_what_it_cannot_do():
         model.get_marginal_ll()
 
 
-def test_scvis_checks_take_the_models_genes(planted):
+def test_scvis_checks_take_all_genes_of_the_data(planted):
     model = planted[0]
-    check = PosteriorPredictiveCheck(
-        model.adata[:, model.get_var_names()], {"ours": model}, None, 3
-    )
+    assert model.posterior_predictive_sample().shape == (900, 150)
+    check = PosteriorPredictiveCheck(model.adata, {"ours": model}, n_samples=3)
     check.coefficient_of_variation("cells")
     table = check.metrics["cv_gene"]
-    assert np.corrcoef(table["ours"], table["Raw"])[0, 1] > 0.95
+    for genes in (table[:150], table[150:]):
+        assert np.corrcoef(genes["ours"], genes["Raw"])[0, 1] > 0.95
 
 
 @pytest.mark.filterwarnings("ignore:Batches")

@@ -9,13 +9,16 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import adjusted_rand_score
 from sklearn.neighbors import NearestNeighbors
 
+from scvi_cplmix import TypeRule
 from scvi_cplmix._discovery import consensus, evidence, exact, gaps, partition
 from scvi_cplmix._discovery.discriminant import linear_discriminant
 from scvi_cplmix._discovery.evidence import Evidence
 from scvi_cplmix._discovery.labels import best_overlaps, drop_small
-from scvi_cplmix._discovery.merging import RULE, joining_scores
+from scvi_cplmix._discovery.merging import joining_scores
 from scvi_cplmix._discovery.neighbours import nearest_neighbours
 from scvi_cplmix._seeding import seeded
+
+RULE = TypeRule()
 
 
 def blobs(sizes, separation, n_features=20):
@@ -92,7 +95,7 @@ def test_the_arms_clusters_merge_into_the_planted_types():
     features = torch.from_numpy(x)
     with seeded(0):
         arms = evidence.gather(
-            [features] * 5, evidence.left_out(825, 5), nearest_neighbours(features, 36), None
+            [features] * 5, evidence.left_out(825, 5), nearest_neighbours(features, 36), RULE, None
         )
     found = partition.decide(arms, features, RULE, None, 200)
     assert min(arm.labels.max() for arm in arms) > 5

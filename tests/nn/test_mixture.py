@@ -88,7 +88,7 @@ def test_an_initialised_arm_is_probabilistic_pca_and_its_bound_is_tight():
     labels = torch.zeros(len(x), dtype=torch.long)
     mixture.initialise(Cells.plain(x), labels, labels[None])
     exact = -PCA(2).fit(x.numpy()).score(x.numpy())
-    assert float(mixture.evidence_loss(Cells.plain(x))) == pytest.approx(exact, abs=0.1)
+    assert float(mixture.loss_terms(Cells.plain(x), "elbo").mean()) == pytest.approx(exact, abs=0.1)
 
 
 def test_training_from_a_random_start_reaches_probabilistic_pca():
@@ -98,7 +98,7 @@ def test_training_from_a_random_start_reaches_probabilistic_pca():
     progress = Progress(steps_planned=400)
     list(follow(Schedule(mixture, Cells.plain(x), progress, 256), 0.02))
     exact = -PCA(1).fit(x.numpy()).score(x.numpy())
-    assert float(mixture.evidence_loss(Cells.plain(x))) == pytest.approx(exact, abs=0.1)
+    assert float(mixture.loss_terms(Cells.plain(x), "elbo").mean()) == pytest.approx(exact, abs=0.1)
 
 
 def test_each_arm_starts_from_its_own_labels():

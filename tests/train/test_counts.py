@@ -4,6 +4,7 @@ import copy
 
 import anndata
 import numpy as np
+import pytest
 import torch
 from scipy import sparse
 from torch.distributions import kl_divergence
@@ -41,7 +42,7 @@ def test_an_arm_learns_nothing_from_the_cells_that_it_goes_without(adata, model)
     for matrix in (adata.X.toarray(), changed):
         torch.manual_seed(0)
         learner = copy.deepcopy(model._fitted.projection)
-        lessons = counts.Lessons(sparse.csr_array(matrix), unseen)
+        lessons = [counts.Lessons(sparse.csr_array(matrix), unseen)] * 5
         counts.learn(learner, lessons, 10, torch.device("cpu"), show_progress=False)
         weights.append(learner.arms.genes.weight)
     assert [torch.equal(*pair) for pair in zip(*weights, strict=True)] == [True] + [False] * 4
@@ -73,18 +74,24 @@ def test_two_depths_are_not_two_types():
     assert ari(trained(with_matrix(adata, thinned)), adata.obs["cell_type"]) == 1
 
 
-def test_the_arms_read_cells_beyond_the_training_sample(monkeypatch):
-    n_read, learn = [], counts.learn
+@pytest.mark.parametrize("train_size", [1.0, 0.9])
+def test_the_arms_stream_all_cells_from_disk_but_the_held_out(monkeypatch, tmp_path, train_size):
+    read, learn = [], counts.learn
 
-    def counting(model, lessons, *arguments):
-        n_read.append(lessons.counts.shape[0])
-        learn(model, lessons, *arguments)
+    def recorded(blocks):
+        for block in blocks:
+            read.append(block.counts.toarray())
+            yield block
 
     monkeypatch.setattr(reader, "MAX_SAMPLE_CELLS", 200)
-    monkeypatch.setattr(counts, "learn", counting)
-    model = trained(adata := small(n_cells=900), max_steps=1)
-    assert (len(model.train_indices), n_read) == (200, [900])
+    monkeypatch.setattr(counts, "MAX_STEPS", 3)
+    monkeypatch.setattr(
+        counts, "learn", lambda model, blocks, *rest: learn(model, recorded(blocks), *rest)
+    )
+    (adata := small(n_cells=1500)).write_h5ad(tmp_path / "cells.h5ad")
+    backed = anndata.read_h5ad(tmp_path / "cells.h5ad", "r")
+    model = train(untrained(backed, recipe=Recipe(n_count_steps=20)), 1, train_size=train_size)
+    learned_from = np.delete(adata.X.toarray(), model.validation_indices, 0)
+    assert set(map(bytes, np.vstack(read))) == set(map(bytes, learned_from))
+    assert max(map(len, read)) < 450
     assert ari(model, adata.obs["cell_type"]) == 1
-    model = untrained(adata)
-    train(model, 1, train_size=0.9)
-    assert n_read[1] == 900 - len(model.validation_indices)

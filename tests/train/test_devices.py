@@ -16,7 +16,7 @@ META = torch.device("meta")
 
 
 @pytest.mark.parametrize("options", [{}, {"recipe": "paper", "n_types": 3}])
-def test_a_step_stays_on_the_device_and_never_waits_for_it(options):
+def test_a_step_on_features_stays_on_the_device_and_never_waits_for_it(options):
     model = trained(small(), max_steps=1, **options)
     cells = model._read(None).collect(model.train_indices)[1]
     targets = torch.zeros(model.module.network.mixture.arms.n_arms, cells.n_cells, dtype=torch.long)

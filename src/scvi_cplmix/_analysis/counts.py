@@ -102,7 +102,7 @@ def likelihood_parameters(
 
 def sample(
     fitted: Fitted,
-    reader: CellReader,
+    readers: Readers,
     indices: ArrayLike | None,
     transform_batch: Batches,
     gene_list: Keys,
@@ -113,22 +113,24 @@ def sample(
     if not fitted.schema.are_counts:
         raise InputError("The model was trained on values such as TPM, so it cannot draw counts.")
     n_samples, rng = whole_number("n_samples", n_samples, 1), np.random.default_rng(seed)
-    columns = _own_columns(fitted, gene_list)
-    if (columns < 0).any():
-        raise InputError(
-            f"The model does not read {examples(np.array(as_list(gene_list))[columns < 0])}, and "
-            "draws counts only of the genes in `get_var_names()`."
-        )
-    expected = normalized(fitted, Readers(reader), indices, transform_batch, gene_list, "latent")[2]
+    expected = normalized(fitted, readers, indices, transform_batch, gene_list, "latent")[2]
     means, model = np.nan_to_num(expected[:, 0]), fitted.projection
     shape = (
-        _shape(model) if isinstance(model, CountModel) else gaussian_counts.shape(fitted, reader)
+        _shape(model)
+        if isinstance(model, CountModel)
+        else gaussian_counts.shape(fitted, readers.given)
     )
+    # Genes that the model does not read have the place -1, and the median dispersion.
+    shape = np.append(shape, np.median(shape))[_own_columns(fitted, gene_list)]
     draws = [
-        rng.poisson(rng.gamma(shape[columns], means / shape[columns])).astype(np.float32)
-        for _ in range(n_samples)
+        rng.poisson(rng.gamma(shape, means / shape)).astype(np.float32) for _ in range(n_samples)
     ]
     return draws[0] if n_samples == 1 else np.stack(draws, -1)
+
+
+def genes_to_draw(fitted: Fitted, reader: CellReader) -> Keys:
+    """All genes of the reader's data, if the model can denoise those that it does not read."""
+    return list(reader.dataset.genes.names) if isinstance(fitted.projection, CountModel) else None
 
 
 def _shape(model: CountModel) -> np.ndarray:

@@ -5,9 +5,10 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from scvi_cplmix._config import TypeRule
 from scvi_cplmix._discovery.discriminant import direction, linear_discriminant
 from scvi_cplmix._discovery.labels import compact, cross_table
-from scvi_cplmix._discovery.neighbours import N_NEIGHBOURS, shared_neighbour_graph
+from scvi_cplmix._discovery.neighbours import shared_neighbour_graph
 
 ENOUGH_WITNESSES = 8
 """A label is doubted if so many of the cell's neighbours have labels, and none has the same."""
@@ -64,7 +65,7 @@ def _names_in_types(
 
 def _spread(seeds: np.ndarray, neighbours: Tensor) -> np.ndarray:
     """Label spreading (Zhou et al. 2004)."""
-    graph = shared_neighbour_graph(neighbours[:, :N_NEIGHBOURS])
+    graph = shared_neighbour_graph(neighbours[:, : TypeRule.n_neighbours])
     scale = sparse.diags_array(graph.sum(1).clip(1e-9) ** -0.5)
     step, scores = SPREAD * scale @ graph @ scale, seeds
     for _ in range(N_SPREADING_STEPS):

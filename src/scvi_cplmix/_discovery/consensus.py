@@ -7,10 +7,10 @@ from scipy import sparse
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
-from scvi_cplmix._config import MIN_TYPE_SIZE
+from scvi_cplmix._config import MIN_TYPE_SIZE, TypeRule
 from scvi_cplmix._discovery.evidence import Evidence
 from scvi_cplmix._discovery.labels import compact, cross_table, one_hot
-from scvi_cplmix._discovery.merging import MergeRule, joining_scores
+from scvi_cplmix._discovery.merging import joining_scores
 
 SAME_CLUSTER = 0.3
 """Clusters of different arms are one if their cells overlap by this cosine."""
@@ -69,7 +69,7 @@ def shared_clusters(arms: list[Evidence]) -> np.ndarray:
     return labels
 
 
-def agree(arms: list[Evidence], labels: np.ndarray, rule: MergeRule) -> tuple[Tree, list[Tree]]:
+def agree(arms: list[Evidence], labels: np.ndarray, rule: TypeRule) -> tuple[Tree, list[Tree]]:
     """The tree over the shared clusters `labels`, and each arm's own.
 
     Two clusters fall together at the arms' mean score for their cells. Scores are squashed first,

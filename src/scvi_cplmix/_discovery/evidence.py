@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 from torch import Tensor
 from torch.nn.functional import embedding, normalize
 
+from scvi_cplmix._config import TypeRule
 from scvi_cplmix._discovery import gaps
 from scvi_cplmix._discovery.labels import cross_table, drop_small, one_hot
 from scvi_cplmix._discovery.neighbours import leiden, n_neighbours_for, shared_neighbour_graph
@@ -18,7 +19,6 @@ from scvi_cplmix._features.cells import group_means
 N_FOLDS = 5
 """Each arm goes without one fold of the cells."""
 N_CANDIDATES = 36
-RESOLUTION = 4.0
 CELLS_PER_RESOLUTION = 75
 """Small data get a lower resolution, or their clusters would be too small to compare."""
 MIN_LEAVING = 0.15
@@ -55,6 +55,7 @@ def gather(
     views: Iterable[Tensor],
     unseen: np.ndarray,
     candidates: Tensor,
+    rule: TypeRule,
     counts: sparse.csr_array | None,
     uncorrected: Tensor | None = None,
     at_least: int = 0,
@@ -68,7 +69,7 @@ def gather(
     found = []
     for features, is_unseen in zip(views, unseen, strict=True):
         points = gaps.softened(features)
-        labels, links = _clusters(features, points, is_unseen, candidates, at_least)
+        labels, links = _clusters(features, points, is_unseen, candidates, rule, at_least)
         totals = links.sum(1).clip(1)
         bridges = gaps.bridge_densities(
             points, labels, links > MIN_LINK_SHARE * np.minimum.outer(totals, totals)
@@ -90,14 +91,21 @@ def _shares(counts: sparse.csr_array) -> sparse.csr_array:
 
 
 def _clusters(
-    features: Tensor, points: np.ndarray, is_unseen: np.ndarray, candidates: Tensor, at_least: int
+    features: Tensor,
+    points: np.ndarray,
+    is_unseen: np.ndarray,
+    candidates: Tensor,
+    rule: TypeRule,
+    at_least: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     seen = np.flatnonzero(~is_unseen)
-    nearest = _nearest_seen(features, is_unseen, candidates, n_neighbours_for(len(seen)))
+    nearest = _nearest_seen(
+        features, is_unseen, candidates, n_neighbours_for(len(seen), rule.n_neighbours)
+    )
     nearest = (np.cumsum(~is_unseen) - 1).clip(0)[nearest]
     graph = shared_neighbour_graph(torch.from_numpy(nearest[seen]))
     own, edges = np.zeros(len(seen), int), graph.tocoo()
-    first = min(RESOLUTION, max(len(seen) / CELLS_PER_RESOLUTION, 1))
+    first = min(rule.resolution, max(len(seen) / CELLS_PER_RESOLUTION, 1))
     for resolution in first * 2.0 ** np.arange(4):
         own = max(own, drop_small(leiden(graph, resolution), points[seen]), key=np.max)
         # Clusters that few links leave may still hide several types each.

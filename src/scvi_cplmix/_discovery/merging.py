@@ -1,39 +1,16 @@
 """The one rule that says how readily two clusters are the same type."""
 
-from typing import NamedTuple
-
 import numpy as np
 
+from scvi_cplmix._config import TypeRule
 from scvi_cplmix._discovery.evidence import Evidence
 
-
-class MergeRule(NamedTuple):
-    """A pair's score is its bridge density plus these terms. Above 0, it is one type.
-
-    `python -m benchmarks rule` fits them.
-    """
-
-    links: float = 0.63
-    """For the log share of links that join the two, over the share that leave any cluster."""
-    effect: float = -0.39
-    """For the log effect size."""
-    sample: float = -0.23
-    """For the log number of cells. The more there are, the surer a difference."""
-    intercept: float = 0.95
-    step: float = 0.85
-    """The coarse level merges down to this far below 0, and the fine level stops this far above."""
-
-
-RULE = MergeRule()
-"""For the arms' codes."""
-COMPONENT_RULE = MergeRule(links=0.63, effect=-0.46, sample=-0.28, intercept=0.91)
-"""For principal components, which further modalities and two graph priors read."""
 LEAVING = 0.1, 0.5
 AMPLE_CELLS = 10_000
 """More cells count as this many, or large data would be cut at every ripple."""
 
 
-def joining_scores(evidence: Evidence, rule: MergeRule) -> np.ndarray:
+def joining_scores(evidence: Evidence, rule: TypeRule) -> np.ndarray:
     """For each pair of clusters, the score at which they fall together when the best merge first.
 
     Bridges and effects are measured once, and averaged along the border of merged clusters.

@@ -7,7 +7,8 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-N_NEIGHBOURS = 12
+from scvi_cplmix._config import TypeRule
+
 MIN_NEIGHBOURS = 6
 N_WALK_NEIGHBOURS = 10
 N_WALK_STEPS = 3
@@ -16,9 +17,9 @@ MIN_CHUNK = 256
 BLOCK = 32
 
 
-def n_neighbours_for(n_cells: int) -> int:
+def n_neighbours_for(n_cells: int, usual: int = TypeRule.n_neighbours) -> int:
     """The usual number, or fewer in tiny data."""
-    return min(N_NEIGHBOURS, max(n_cells // 8, MIN_NEIGHBOURS), n_cells - 1)
+    return min(usual, max(n_cells // 8, MIN_NEIGHBOURS), n_cells - 1)
 
 
 def nearest_neighbours(features: Tensor, n_neighbours: int | None = None) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from scvi_cplmix._config import TypeRule
 from scvi_cplmix._discovery import consensus, exact
 from scvi_cplmix._discovery.consensus import Tree
 from scvi_cplmix._discovery.evidence import Evidence
@@ -16,7 +17,6 @@ from scvi_cplmix._discovery.labels import (
     cross_table,
     drop_small,
 )
-from scvi_cplmix._discovery.merging import MergeRule
 
 Revision = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From each cell's type and coarse group to its new type."""
@@ -59,7 +59,7 @@ class Partition:
 def decide(
     arms: list[Evidence],
     features: Tensor,
-    rule: MergeRule,
+    rule: TypeRule,
     n_types: int | None,
     max_types: int,
     *,
@@ -97,7 +97,7 @@ def _described(
     own: list[Tree],
     unseen: np.ndarray,
     points: np.ndarray,
-    rule: MergeRule,
+    rule: TypeRule,
     n_wanted: int,
     *,
     is_free: bool,

@@ -98,6 +98,10 @@ class Projection(nn.Module):
         """The log-normalised expression that `features` stand for."""
         return features.clamp(0, LARGEST_EXPRESSION)
 
+    def mean_rates(self, features: Tensor) -> Tensor:
+        """The mean of :meth:`to_rates`, by which Gaussian arms calibrate their denoising."""
+        return self.to_rates(features).mean(0)
+
     def to_rates(self, features: Tensor) -> Tensor:
         """The genes' shares of a cell that `features` stand for, with a floor that damps noise."""
         rates = self.to_expression(features).expm1_().add_(RATE_FLOOR)

@@ -97,11 +97,15 @@ class CellReader:
     def sample(self, rows: np.ndarray) -> Sample:
         """The cells in the sorted `rows` and their counts, all at once."""
         rows, counts = self.sparse_counts(rows)
+        return Sample(rows, counts, self.cells(rows, counts))
+
+    def cells(self, rows: np.ndarray, counts: sparse.csr_array) -> Cells:
+        """The cells in `rows`, given their `counts`."""
         parts = (
             slice(start, start + CELLS_PER_CHUNK) for start in range(0, len(rows), CELLS_PER_CHUNK)
         )
         chunks = ((rows[p], self._features(rows[p], dense(counts[p], self.device))) for p in parts)
-        return Sample(rows, counts, self._joined(chunks)[1])
+        return self._joined(chunks)[1]
 
     def _features(self, rows: np.ndarray, counts: Tensor) -> Cells:
         if not self.is_smoothed:

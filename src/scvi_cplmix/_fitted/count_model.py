@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 
 from scvi_cplmix._config import Settings
 from scvi_cplmix._data.schema import Schema
+from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.projection import Projection, n_components
 from scvi_cplmix._nn.count_arms import DECODER_WIDTH, CountArms
 from scvi_cplmix._nn.likelihoods import HurdleGamma, NegativeBinomial
@@ -30,9 +31,11 @@ class CountModel(Projection):
     """Each arm's map from its programmes to the common axes, and its mean cell there."""
     readout: Tensor
     """From a code to the observed log-normalised expression."""
-    logit_mean: Tensor
+    from_code: Tensor
+    usual_z: Tensor
+    """Each arm's way back from a code to its z."""
     logit_readout: Tensor
-    """From a code to the arms' mean logits."""
+    """The slopes of the arms' mean logits on the code."""
     centres: Tensor
     centre_offsets: Tensor
     """Typical codes, and what the cells around each add to the decoded logits."""
@@ -51,7 +54,8 @@ class CountModel(Projection):
         self.register_buffer("to_code", torch.zeros(n_arms, n_latent + DECODER_WIDTH, n_latent))
         self.register_buffer("code_origin", torch.zeros(n_arms, 1, n_latent))
         self.register_buffer("readout", torch.zeros(n_latent, n_genes))
-        self.register_buffer("logit_mean", torch.zeros(n_genes))
+        self.register_buffer("from_code", torch.zeros(n_arms, n_latent, n_latent))
+        self.register_buffer("usual_z", torch.zeros(n_arms, 1, n_latent))
         self.register_buffer("logit_readout", torch.zeros(n_latent, n_genes))
         self.register_buffer("centres", torch.zeros(1, n_latent))
         self.register_buffer("centre_offsets", torch.zeros(1, n_genes))
@@ -92,23 +96,35 @@ class CountModel(Projection):
     @torch.no_grad()
     def shares(self, z: Tensor, shift: Tensor | float = 0) -> Tensor:
         """Each arm's share of each gene in a cell, with a `shift` of the logits."""
-        regional = self.nearness(self.codes(z)) @ self.centre_offsets
+        return self._shares(z, self.codes(z), shift)
+
+    def decode(self, codes: Tensor, shift: Tensor | float = 0) -> Tensor:
+        """:meth:`shares` of cells with these codes, which each arm may have for itself."""
+        return self._shares(codes @ self.from_code + self.usual_z, codes, shift)
+
+    def _shares(self, z: Tensor, codes: Tensor, shift: Tensor | float) -> Tensor:
+        regional = self.nearness(codes) @ self.centre_offsets
         return self.arms.logits(z).add_(regional).add_(shift).softmax(-1)
 
-    def offsets_of(self, design: sparse.csr_array) -> Tensor | float:
+    def offsets_of(self, design: sparse.csr_array) -> Tensor:
         """What the batches and covariates of some cells add to their logits."""
-        return torch.from_numpy(design @ self.offsets.numpy()) if design.shape[1] else 0.0
+        return dense(design, self.offsets.device) @ self.offsets
 
     def add_levels(self, place: int, n_levels: int) -> None:
         """Make room for batches that training never saw."""
         blank = torch.zeros(n_levels, self.offsets.shape[1])
         self.offsets = torch.cat([self.offsets[:place], blank, self.offsets[place:]])
 
+    def mean_rates(self, features: Tensor) -> Tensor:
+        """Zeros. These decoders need no calibration."""
+        return torch.zeros_like(self.mean)
+
     def in_genes(self, change: Tensor) -> Tensor:
         """The change in observed expression that goes with a change in the code."""
         return change @ self.readout.to(change)
 
+    @torch.no_grad()
     def to_expression(self, features: Tensor) -> Tensor:
         """The counts that a code decodes to, log-normalised."""
-        logits = self.logit_mean + features @ self.logit_readout
-        return (self.target * logits.softmax(-1)).log1p_()
+        shares = [self.decode(part).mean(0) for part in features.split(CELLS_PER_DECODING)]
+        return (self.target * torch.cat(shares)).log1p_()

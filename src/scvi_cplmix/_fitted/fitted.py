@@ -9,7 +9,7 @@ from anndata import AnnData
 from mudata import MuData
 from torch import Tensor
 
-from scvi_cplmix._config import Settings
+from scvi_cplmix._config import COMPONENT_RULE, Settings, TypeRule
 from scvi_cplmix._data.dataset import Dataset
 from scvi_cplmix._data.overlay import check_overlay
 from scvi_cplmix._data.padding import unmeasured
@@ -98,6 +98,13 @@ class Fitted:
     def projection(self) -> Projection:
         """The way from genes to features, and back."""
         return self.network.rna.projection
+
+    @property
+    def type_rule(self) -> TypeRule:
+        """The recipe's, or else the one that was fitted to this model's kind of features."""
+        model = self.projection
+        are_codes = isinstance(model, CountModel) and not model.arms.is_linear
+        return self.settings.recipe.type_rule or (TypeRule() if are_codes else COMPONENT_RULE)
 
     def count_model(self, purpose: str) -> CountModel:
         """The arms' model of counts, for a purpose that needs one."""

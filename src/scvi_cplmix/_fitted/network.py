@@ -86,11 +86,24 @@ class Network(nn.Module):
             self.graph_prior = (
                 _graph_prior(settings, n_types, n_features) if self.has_edges else None
             )
+            if isinstance(arms, LinearArms) and self.decoders is not None:
+                arms.log_noise.requires_grad_(False)  # counts have a noise of their own
             for companion in self.others():
                 width = companion.features.n_features
                 arms = LinearArms(*sizes[:3], width, width)
                 companion.mixture = Mixture(arms, AUGMENTERS[recipe.augmenter](width), recipe)
         self.eval()
+
+    @property
+    def decoders(self) -> CountModel | None:
+        """Those through which the coupled arms reconstruct counts. Else they reconstruct features.
+
+        Under a state prior, what linked cells do not share must be left to the noise of the code.
+        """
+        model = self.rna.projection
+        if isinstance(model, CountModel) and not isinstance(self.graph_prior, StatePrior):
+            return model
+        return None
 
     def others(self) -> list[Companion]:
         """The modalities besides the RNA, in the order of the schema."""

@@ -8,7 +8,6 @@ import torch
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
-from scvi_cplmix._discovery import merging
 from scvi_cplmix._discovery.partition import Partition
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
@@ -80,7 +79,7 @@ def _new(fitted: Fitted, sample: Sample, partition: Partition | None) -> Catalog
         )
         distances, height = (
             torch.from_numpy(np.exp(-partition.scores[np.ix_(origins, origins)])),
-            float(np.exp(merging.RULE.step)),
+            float(np.exp(fitted.type_rule.step)),
         )
         # Far apart, a few stray links would decide the order. Likeness of expression is surer.
         distances = distances.where(

@@ -33,7 +33,8 @@ def align(model: CountModel, counts: Tensor) -> Tensor:
     model.code_origin = usual @ model.to_code
 
     codes = model.codes(z).mean(0)
-    model.logit_mean = arms.genes(usual).mean(0)[0]
+    model.usual_z = z.mean(1, keepdim=True)
+    model.from_code = regressed(codes, codes.T @ z)
     model.logit_readout = regressed(codes, codes.T @ centred @ _mean_arm(weights))
     moments = sum(
         part.T.to(chunk) @ model.expression(chunk)

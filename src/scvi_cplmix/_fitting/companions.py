@@ -7,9 +7,9 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from scvi_cplmix._config import MIN_CELLS, Settings
+from scvi_cplmix._config import COMPONENT_RULE, MIN_CELLS, Settings
 from scvi_cplmix._data.dataset import Layout
-from scvi_cplmix._discovery import evidence, merging, modalities, partition
+from scvi_cplmix._discovery import evidence, modalities, partition
 from scvi_cplmix._discovery.neighbours import nearest_neighbours
 from scvi_cplmix._discovery.partition import Partition
 from scvi_cplmix._features.cells import Cells
@@ -39,9 +39,8 @@ class OtherModality(NamedTuple):
             evidence.left_out(len(features), settings.n_arms),
             nearest_neighbours(features, evidence.N_CANDIDATES),
         )
-        arms = evidence.gather([features] * len(unseen), unseen, candidates, None)
-        rule = merging.COMPONENT_RULE
-        own = partition.decide(arms, features, rule, None, settings.max_types).types
+        arms = evidence.gather([features] * len(unseen), unseen, candidates, COMPONENT_RULE, None)
+        own = partition.decide(arms, features, COMPONENT_RULE, None, settings.max_types).types
         divided = modalities.divided(types, own, features)
         return divided if divided.max() < settings.max_types else types
 

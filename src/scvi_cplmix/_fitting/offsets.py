@@ -35,7 +35,6 @@ def fit_offsets(
     nearness = model.nearness(codes)
     observed, usual = (nearness.T @ values + PRIOR_COUNTS for values in (counts, expected))
     model.centre_offsets = (observed / usual).log()
-    model.logit_mean += nearness.mean(0) @ model.centre_offsets
     model.logit_readout += regressed(codes, codes.T @ nearness) @ model.centre_offsets
     if design.shape[1]:
         expected *= (nearness @ model.centre_offsets).exp_()

@@ -7,23 +7,19 @@ from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from lightning.pytorch import Trainer
 from threadpoolctl import ThreadpoolController
 
 from scvi_cplmix._data.dataset import Dataset
-from scvi_cplmix._discovery.partition import Partition
-from scvi_cplmix._features.cells import Cells
-from scvi_cplmix._features.reader import CellReader, Sample
+from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Network
-from scvi_cplmix._fitting import companions, sampling, start
-from scvi_cplmix._fitting.cataloguing import catalogued
-from scvi_cplmix._fitting.companions import OtherModality
-from scvi_cplmix._graph.prior import Links, PairwiseStatePrior, StatePrior
+from scvi_cplmix._fitting import paths
+from scvi_cplmix._fitting.course import Course
+from scvi_cplmix._graph.prior import PairwiseStatePrior
 from scvi_cplmix._io.folder import Folder
 from scvi_cplmix._messages import InputError, logger, warn
 from scvi_cplmix._query.adaptation import adapt
@@ -47,145 +43,67 @@ def train(
     fitted: Fitted, dataset: Dataset, options: Options, deliver: Callable[[Fitted], None]
 ) -> None:
     """Train a copy of `fitted`, and `deliver` it. A run that stops early delivers a usable one."""
-    settings, recipe = fitted.settings, fitted.settings.recipe
     folder = Folder(options.checkpoint_dir) if options.checkpoint_dir else None
     if folder:
         folder.require_free(fitted)
     fitted = deepcopy(fitted).revised()
-    is_new = not fitted.progress.data_digest
-    if is_new:
-        fitted = replace(fitted, network=Network(fitted.schema, settings), catalogue=None)
-    reader = fitted.reader(dataset)
-    if not is_new and not fitted.started_on(dataset):
-        deliver(adapt(fitted, reader))
-        return
-    batch_size = options.batch_size or recipe.batch_size
+    if not fitted.progress.data_digest:
+        fitted = replace(fitted, network=Network(fitted.schema, fitted.settings), catalogue=None)
+        _run(paths.fit, fitted, fitted.reader(dataset), options, folder, deliver)
+    elif fitted.started_on(dataset):
+        _run(paths.resume, fitted, fitted.reader(dataset), options, folder, deliver)
+    else:
+        deliver(adapt(fitted, fitted.reader(dataset)))
 
-    with seeded(settings.seed), lightning.quiet(), _one_thread_pool():
+
+def _run(
+    path: Callable[[Fitted, CellReader, Options], Course],
+    fitted: Fitted,
+    reader: CellReader,
+    options: Options,
+    folder: Folder | None,
+    deliver: Callable[[Fitted], None],
+) -> None:
+    """Follow a `path` to the coupled steps, and take them."""
+    seed = fitted.settings.seed
+    with seeded(seed), lightning.quiet(), _one_thread_pool():
         trainer = Trainer(max_epochs=-1, **NO_FILES_OR_SUMMARY | options.trainer_kwargs)
         # Processes cannot be forked from one that has used a GPU.
         reader.device = device = CPU if trainer.strategy.launcher else trainer.strategy.root_device
-        with seeded(settings.seed, device):
-            fitted, run, schedule = lightning.once(
-                trainer, partial(_prepare, fitted, reader, options, batch_size)
-            )
-        reader.rna, progress = fitted.network.rna, fitted.progress
-        steps_per_pass = math.ceil(len(run.sample.rows) / (batch_size * trainer.world_size))
-        usual = math.ceil(_usual_steps(schedule) / trainer.world_size)
-        n_steps = options.budget(recipe, progress.steps_left, steps_per_pass, usual)
-        trainer.fit_loop.epoch_loop.max_steps = n_steps
-        progress.steps_planned = progress.steps_done + n_steps
+        with seeded(seed, device):
+            course = lightning.once(trainer, partial(path, fitted, reader, options))
+        reader.rna = course.fitted.network.rna
+        steps_per_epoch = _set_budget(course, options, trainer)
         plan = Plan(
-            schedule,
-            learning_rate=options.plan_kwargs.get("lr", recipe.learning_rate),
-            seed=settings.seed,
-            validation=run.validation,
+            course.schedule,
+            learning_rate=options.plan_kwargs.get("lr", fitted.settings.recipe.learning_rate),
+            seed=seed,
+            validation=course.validation,
             early_stopping=options.early_stopping,
             show_progress=options.show_progress,
-            after_epoch=_Checkpoints(fitted, run, schedule, folder) if folder else None,
+            after_epoch=_Checkpoints(course, folder) if folder else None,
         )
         try:
-            with lightning.interruptible(trainer), seeded(settings.seed, device):
+            with lightning.interruptible(trainer), seeded(seed, device):
                 # Not a `range`, which Lightning cannot rebuild in a spawned process.
-                trainer.fit(
-                    plan.train(),
-                    np.arange(steps_per_pass if options.max_epochs else STEPS_PER_EPOCH),
-                )
+                trainer.fit(plan.train(), np.arange(steps_per_epoch))
         finally:
             reader.device = trainer.strategy.root_device
-            fitted.network.eval().to(reader.device)
-            deliver(fitted := run.conclude(fitted, schedule, reader))
+            course.fitted.network.eval().to(reader.device)
+            deliver(fitted := course.conclude(reader))
     if trainer.is_global_zero:
         _report(fitted)
 
 
-class _Run(NamedTuple):
-    """What a model's catalogue is made from, besides its weights."""
-
-    sample: Sample
-    partition: Partition | None
-    others: list[OtherModality]
-    validation: Cells | None
-
-    def conclude(self, fitted: Fitted, schedule: Schedule, reader: CellReader | None) -> Fitted:
-        """A usable model, from the weights as they stand."""
-        if schedule.links is not None and isinstance(schedule.graph_prior, StatePrior):
-            schedule.graph_prior.judge(fitted.mixture, schedule.links)
-        cells = self.sample.cells
-        if self.others:
-            cells = cells._replace(evidence=torch.zeros(cells.n_cells, fitted.mixture.arms.n_types))
-        for other in self.others:
-            companions.conclude(fitted, cells, other, self.partition)
-            cells.evidence[other.present] += other.companion.weight * other.companion.log_odds(
-                other.cells
-            )
-        if reader is not None:
-            reader.evidence = fitted.evidence(reader.dataset)
-        return catalogued(fitted, self.sample._replace(cells=cells), self.partition, reader)
-
-
-def _prepare(
-    fitted: Fitted,
-    reader: CellReader,
-    options: Options,
-    batch_size: int,
-) -> tuple[Fitted, _Run, Schedule]:
-    """The cells and the schedule. A first run also fits the features and starts the arms."""
-    settings, network, progress, is_new = (
-        fitted.settings,
-        fitted.network,
-        fitted.progress,
-        fitted.catalogue is None,
-    )
-    given = start.known_labels(fitted, reader)
-    offered = sampling.training_rows(reader, given)
-    rows, held_out = options.split(offered, settings.seed)
-    if is_new:
-        further = np.setdiff1d(reader.dataset.distinct_rows, offered)
-        begun = start.fit_features(reader, rows, further, settings, given, options.show_progress)
-    sample = begun.sample if is_new else start.read(reader, rows)
-    others, cells = companions.read(fitted, reader.layout, sample.rows, sample.cells), sample.cells
-    partition = targets = neighbours = None
-    if is_new:
-        progress.data_digest = reader.dataset.digest
-    if is_new and settings.recipe.guided:
-        neighbours = start.neighbours(reader, cells.type_features)
-        partition = start.find_partition(reader, begun, neighbours, settings, others)
-        progress.merge_scores, progress.merge_sides = partition.merge_scores, partition.merge_sides
-        progress.n_types_wanted = partition.n_types_wanted
-        targets, labels = torch.from_numpy(partition.targets), torch.from_numpy(partition.types)
-        neighbours = neighbours.cpu()
-        network.build(len(partition.names))
-        network.mixture.initialise(cells, labels, targets)
-    elif settings.recipe.guided:
-        targets = fitted.of_categories(cells).argmax(1).expand(settings.n_arms, -1)
-    links = None if network.graph_prior is None else _links(reader)
-    if partition is not None and links is not None and isinstance(network.graph_prior, StatePrior):
-        network.mixture.arms.initialise_states(
-            cells, labels, links.unshared_covariance(network.mixture.arms)
-        )
-    schedule = Schedule(
-        network.mixture,
-        cells,
-        progress,
-        batch_size,
-        targets,
-        neighbours,
-        network.graph_prior,
-        links,
-    )
-    for other in others:
-        present = torch.from_numpy(other.present)
-        if partition is not None:
-            companions.initialise(other, partition)
-        own_targets = None if targets is None else targets[:, present]
-        schedule.add(
-            Schedule(other.companion.mixture, other.cells, progress, batch_size, own_targets),
-            cells.take(present),
-        )
-    validation = reader.collect(held_out)[1] if len(held_out) else None
-    fitted = replace(fitted, training_rows=rows, validation_rows=held_out)
-    return fitted, _Run(sample, partition, others, validation), schedule
+def _set_budget(course: Course, options: Options, trainer: Trainer) -> int:
+    """Tell the trainer and the model how many steps to take. Returns those of one epoch."""
+    schedule, progress = course.schedule, course.fitted.progress
+    steps_per_pass = math.ceil(schedule.cells.n_cells / (schedule.batch_size * trainer.world_size))
+    usual = math.ceil(_usual_steps(schedule) / trainer.world_size)
+    n_steps = options.budget(schedule.mixture.recipe, progress.steps_left, steps_per_pass, usual)
+    trainer.fit_loop.epoch_loop.max_steps = n_steps
+    progress.steps_planned = progress.steps_done + n_steps
+    return steps_per_pass if options.max_epochs else STEPS_PER_EPOCH
 
 
 def _usual_steps(schedule: Schedule) -> int:
@@ -200,16 +118,6 @@ def _usual_steps(schedule: Schedule) -> int:
 def _one_thread_pool() -> AbstractContextManager[Any]:
     """NumPy's own threads spin after each small product, and would take the cores from torch's."""
     return ThreadpoolController().select(prefix="libscipy_openblas").limit(limits=1)
-
-
-def _links(reader: CellReader) -> Links | None:
-    if reader.layout.graph is None:
-        return None
-    from scvi_cplmix._graph.forests import forest_weights  # only graphs need its compiler
-
-    rows, cells = reader.collect(np.arange(reader.dataset.n_cells))
-    weights = forest_weights(reader.layout.graph[rows][:, rows])
-    return Links(cells, weights) if weights.nnz else None
 
 
 def _report(fitted: Fitted) -> None:
@@ -236,15 +144,16 @@ def _report(fitted: Fitted) -> None:
 
 
 class _Checkpoints:
-    """Saves the model now and then. It holds no AnnData, so that it can go to another process."""
+    """Saves the model now and then."""
 
-    def __init__(self, fitted: Fitted, run: _Run, schedule: Schedule, folder: Folder):
-        self.fitted, self.run, self.schedule, self.folder = fitted, run, schedule, folder
+    def __init__(self, course: Course, folder: Folder):
+        self.course = course
+        self.folder = folder
         self.due = 0.0
 
     def __call__(self) -> None:
-        if time.monotonic() >= self.due or not self.fitted.progress.steps_left:
-            usable = self.run.conclude(self.fitted, self.schedule, None)
+        if time.monotonic() >= self.due or not self.course.fitted.progress.steps_left:
+            usable = self.course.conclude(None)
             try:
                 self.folder.checkpoint(usable)
             except InputError as error:  # someone has saved there since the run began

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE, whole_number
-from scvi_cplmix._discovery import evidence, merging, partition
+from scvi_cplmix._discovery import evidence, partition
 from scvi_cplmix._discovery.local import balanced, local_axes
 from scvi_cplmix._discovery.neighbours import nearest_neighbours
 from scvi_cplmix._discovery.partition import Partition
@@ -94,13 +94,14 @@ def _look_again(
         own_axes = local_axes(counts[seen][:, read], expression[seen][:, read])
         views.append(balanced(cells.type_features, expression[:, read] @ own_axes))
     candidates = nearest_neighbours(features, evidence.N_CANDIDATES)
+    rule = fitted.type_rule
     arms = evidence.gather(
-        views, unseen, candidates, counts, None, round(SPARE_CLUSTERS * (n_types or 2))
+        views, unseen, candidates, rule, counts, None, round(SPARE_CLUSTERS * (n_types or 2))
     )
     most = fitted.settings.max_types
-    parts = partition.decide(arms, features, merging.RULE, n_types, most)
+    parts = partition.decide(arms, features, rule, n_types, most)
     if len(parts.names) == 1:
-        parts = partition.decide(arms, features, merging.RULE, 2, most)
+        parts = partition.decide(arms, features, rule, 2, most)
     return axes, local, parts
 
 

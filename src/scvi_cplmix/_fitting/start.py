@@ -1,7 +1,7 @@
 """Before the first step: the features, each arm's own evidence, and what the arms agree on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,9 +11,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE, Settings
+from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE, Settings, TypeRule
 from scvi_cplmix._data.known_labels import read_labels
-from scvi_cplmix._discovery import evidence, merging, partition
+from scvi_cplmix._discovery import evidence, partition
 from scvi_cplmix._discovery.anchoring import anchor
 from scvi_cplmix._discovery.evidence import Evidence
 from scvi_cplmix._discovery.gaps import lifted
@@ -35,9 +35,9 @@ SPARE_CLUSTERS = 1.5
 
 
 def known_labels(fitted: Fitted, reader: CellReader) -> pd.Categorical | None:
-    """The user's labels of all cells, if a first run is to use them."""
+    """The user's labels of all cells, if there are any."""
     key = fitted.schema.labels_key
-    if key is None or fitted.catalogue is not None:
+    if key is None:
         return None
     return read_labels(reader.dataset.source, key, fitted.schema.unlabeled_category)
 
@@ -79,7 +79,7 @@ def fit_features(
         learning.initialise(model, counts)
         n_steps = settings.recipe.n_count_steps
         n_steps = learning.usual_steps(len(rows)) if n_steps is None else n_steps
-        lessons = _with_further_cells(Lessons(stored, unseen), reader, further_rows, n_steps)
+        lessons = _blocks(Lessons(stored, unseen), reader, further_rows, n_steps)
         learning.learn(model, lessons, n_steps, reader.device, show_progress)
         z = codes.align(model, counts)
         fit_offsets(model, z, counts, design, rna.covariates)
@@ -95,17 +95,23 @@ def fit_features(
     return Start(sample, unseen, None if own_codes is None else own_codes - features)
 
 
-def _with_further_cells(
-    lessons: Lessons, reader: CellReader, rows: np.ndarray, n_steps: int
-) -> Lessons:
-    """With a uniform sample of the `rows`, so large that no arm need read a cell twice."""
-    n_wanted = n_steps * learning.BATCH_SIZE - (~lessons.unseen).sum(1).min()
-    drawn = np.random.default_rng(0).permutation(rows)[: max(n_wanted, 0)]
-    if not len(drawn):
-        return lessons
-    further = reader.sparse_counts(np.sort(drawn))[1]
-    unseen = np.pad(lessons.unseen, ((0, 0), (0, further.shape[0])))
-    return Lessons(sparse.vstack([lessons.counts, further], format="csr"), unseen)
+def _blocks(
+    sample: Lessons, reader: CellReader, rows: np.ndarray, n_steps: int
+) -> Iterator[Lessons]:
+    """The sample and the further `rows` in a random order, a block at a time and without end.
+
+    The sample is topped up to one block. Only a block is in memory, however long the run is.
+    """
+    size = min(n_steps, learning.MAX_STEPS) * learning.BATCH_SIZE
+    n_wanted = max(size - (~sample.unseen).sum(1).min(), 0)
+    topping, rest = np.split(np.random.default_rng(0).permutation(rows), [n_wanted])
+    while True:
+        counts = reader.sparse_counts(np.sort(topping))[1]
+        unseen = np.pad(sample.unseen, ((0, 0), (0, counts.shape[0])))
+        yield Lessons(sparse.vstack([sample.counts, counts], format="csr"), unseen)
+        for first in range(0, len(rest), size):
+            counts = reader.sparse_counts(np.sort(rest[first : first + size]))[1]
+            yield Lessons(counts, np.zeros((len(unseen), counts.shape[0]), bool))
 
 
 def _tell_of_lone_batches(rna: Modality, is_alone: np.ndarray) -> None:
@@ -128,6 +134,7 @@ def arms_evidence(
     reader: CellReader,
     begun: Start,
     candidates: Tensor,
+    rule: TypeRule,
     n_types: int | None,
     beside: Sequence[Tensor] = (),
 ) -> list[Evidence]:
@@ -136,13 +143,13 @@ def arms_evidence(
     cells, at_least = sample.cells, math.ceil(SPARE_CLUSTERS * (n_types or 0))
     if own_parts is None:
         views = [cells.type_features] * len(unseen)
-        return evidence.gather(views, unseen, candidates, None, None, at_least)
+        return evidence.gather(views, unseen, candidates, rule, None, None, at_least)
     views = [lifted(torch.cat([cells.type_features + own, *beside], 1)) for own in own_parts]
     uncorrected = None
     if reader.rna.covariates.levels:
         with_effects = cells.type_features + cells.effects
         uncorrected = lifted(torch.cat([with_effects, *beside], 1))
-    return evidence.gather(views, unseen, candidates, sample.counts, uncorrected, at_least)
+    return evidence.gather(views, unseen, candidates, rule, sample.counts, uncorrected, at_least)
 
 
 def find_partition(
@@ -150,6 +157,7 @@ def find_partition(
     begun: Start,
     candidates: Tensor,
     settings: Settings,
+    rule: TypeRule,
     others: Sequence[OtherModality] = (),
 ) -> Partition:
     """What the arms agree on, revised by other modalities and then by the user's labels."""
@@ -160,7 +168,7 @@ def find_partition(
     )
     if earning:
         candidates = neighbours(reader, features)
-    arms = arms_evidence(reader, begun, candidates, settings.n_types, beside)
+    arms = arms_evidence(reader, begun, candidates, rule, settings.n_types, beside)
     revisions: list[Revision] = [
         partial(other.divide, settings) for other in earning if settings.n_types is None
     ]
@@ -169,12 +177,10 @@ def find_partition(
         revisions.append(
             partial(anchor, given=given, features=features, neighbours=candidates.cpu())
         )
-    model = reader.rna.projection
-    are_codes = isinstance(model, CountModel) and not model.arms.is_linear
     found = partition.decide(
         arms,
         features,
-        merging.RULE if are_codes else merging.COMPONENT_RULE,
+        rule,
         settings.n_types,
         settings.max_types,
         domains=reader.is_smoothed,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from scvi_cplmix import _scvi
-from scvi_cplmix._config import Recipe, Settings
+from scvi_cplmix._config import Recipe, Settings, TypeRule
 from scvi_cplmix._data.covariates import Covariates
 from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._fitted.fitted import Fitted
@@ -51,7 +51,9 @@ class Saved(NamedTuple):
         saved = self.attributes
         covariates = Covariates(**saved["schema_"]["covariates"])
         schema = Schema(**saved["schema_"] | {"covariates": covariates})
-        recipe = Recipe(**saved["settings_"]["recipe"])
+        choices = saved["settings_"]["recipe"]
+        rule = choices["type_rule"] and TypeRule(**choices["type_rule"])
+        recipe = Recipe(**choices | {"type_rule": rule})
         settings = Settings(**saved["settings_"] | {"recipe": recipe})
         projection = None
         if (components := self.weights.get("rna.projection.components")) is not None:

@@ -96,6 +96,7 @@ def _from_2(weights: Weights, saved: dict[str, Any]) -> None:
     if "rna.projection.components" in weights:
         weights |= {"rna.projection.score_weights": scores, "rna.projection.usual": usual}
     saved["data_file_"] = "adata.h5ad" if saved.pop("has_data_") else None
+    saved["settings_"]["recipe"]["type_rule"] = None
     saved["rows_"] = [None, None]
     saved["schema_"]["names_tell_kinds"] = False
     # Edits were not recorded, so their outcome tells one state of a model from another.

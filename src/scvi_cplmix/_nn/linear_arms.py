@@ -74,7 +74,7 @@ class LinearArms(Arms):
         return normal(mean + c @ self.state_bias, c @ self.log_state_scale)
 
     def decode(self, c: Tensor, s: Tensor) -> Normal:
-        """p(x|c,s): the type's centre, moved along the type's axes."""
+        """The type's centre, moved along the type's axes. A decoder may turn it into counts."""
         moved = (c[..., None] * s[..., None, :]).flatten(-2) @ self.loadings.flatten(1, 2)
         return normal(c @ self.centre + moved, c @ self.log_noise)
 

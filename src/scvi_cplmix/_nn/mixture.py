@@ -9,7 +9,7 @@ from torch.nn.functional import gumbel_softmax
 
 from scvi_cplmix._config import Recipe
 from scvi_cplmix._features.cells import Cells
-from scvi_cplmix._nn.arms import Arms, state_divergence, type_divergence
+from scvi_cplmix._nn.arms import Arms, Reading, state_divergence, type_divergence
 from scvi_cplmix._nn.augmenter import Augmenter
 from scvi_cplmix._nn.coupling import COUPLINGS, arm_pairs
 
@@ -27,8 +27,15 @@ class Objective(NamedTuple):
     """Its parts before weighting, and the share of cells on which the arms agree."""
     log_types: Tensor
     """log q(c|x) of what each arm reconstructs, stacked on that of its copy."""
-    per_cell: dict[str, Tensor]
-    """The terms of the evidence bound, as the arms' mean for each cell."""
+
+
+class Observed(NamedTuple):
+    """Counts that the arms reconstruct in place of features."""
+
+    n_cells: int
+    """Those of a minibatch's first cells stand for all."""
+    log_likelihood: Callable[[Tensor], Tensor]
+    """From what each arm decodes for them to log p(x|c,s), arms by cells."""
 
 
 class Mixture(nn.Module):
@@ -61,29 +68,26 @@ class Mixture(nn.Module):
         return self.arms.n_arms * max(self.arms.n_arms - 1, 1)
 
     @torch.no_grad()
-    def initialise(self, cells: Cells, labels: Tensor, targets: Tensor) -> None:
-        """Start the states from the agreed `labels`, and each arm's types from its `targets`."""
-        self.arms.initialise_types(cells.type_features, targets)
+    def initialise(
+        self, cells: Cells, labels: Tensor, targets: Tensor, shallow: Tensor | None = None
+    ) -> None:
+        """Start the states from the agreed `labels`, and each arm's types from its `targets`.
+
+        These hold for the `shallow` copies of the cells too.
+        """
+        views = [cells.type_features] if shallow is None else [cells.type_features, shallow]
+        self.arms.initialise_types(torch.cat(views), targets.repeat(1, len(views)))
         self.arms.initialise_states(cells, labels)
         self.prior_logits.copy_(labels.bincount(minlength=self.arms.n_types).clamp_min(1).log())
 
-    def forward(self, cells: Cells, copies: Tensor) -> Objective:
+    def forward(self, cells: Cells, copies: Tensor, counts: Observed | None = None) -> Objective:
         """The negative of the paper's Eq. 45, with the recipe's prior and coupling."""
-        recipe, log_prior = self.recipe, self.log_prior
+        recipe = self.recipe
         target = copies if recipe.reconstruct_copies else cells.state_features
         log_types, summary = on_copies = self.arms.read(copies, target)
         if not recipe.reconstruct_copies:
             log_types, summary = self.arms.read(cells.type_features, target)
-        c = gumbel_softmax(log_types, recipe.temperature or 1.0, hard=recipe.temperature is None)
-        posterior = self.arms.state(summary, c)
-        decoded = self.arms.decode(c, posterior.rsample())
-        per_arm = {
-            "reconstruction_loss": -decoded.log_prob(target).sum(-1),
-            "kl_state": state_divergence(posterior).sum(-1),
-            "kl_type": type_divergence(log_types, log_prior),
-        }
-        per_cell = {name: term.mean(0) for name, term in per_arm.items()}
-        per_cell["elbo"] = torch.stack(list(per_cell.values())).sum(0)
+        per_cell = self._bound(Reading(log_types, summary), target, counts)
         terms = {name: term.mean() for name, term in per_cell.items()}
         loss = self.elbo_weight * terms["elbo"]
         if self.arms.n_arms > 1:
@@ -92,20 +96,37 @@ class Mixture(nn.Module):
             terms["coupling"] = distance.mean()
             terms["agreement"] = (first.argmax(-1) == second.argmax(-1)).float().mean()
             loss = loss + recipe.coupling_weight * len(distance) * terms["coupling"]
-        return Objective(loss, terms, torch.stack([log_types, on_copies.log_types]), per_cell)
+        return Objective(loss, terms, torch.stack([log_types, on_copies.log_types]))
 
-    def evidence_loss(self, cells: Cells) -> Tensor:
-        """The mean negative evidence bound of `cells`."""
-        return self.loss_terms(cells, "elbo").mean()
+    def _bound(
+        self, reading: Reading, target: Tensor, counts: Observed | None
+    ) -> dict[str, Tensor]:
+        """The terms of each cell's negative evidence bound, as the arms' mean."""
+        n_cells = None if counts is None else counts.n_cells
+        log_types, summary = (part[..., :n_cells, :] for part in reading)
+        temperature = self.recipe.temperature
+        c = gumbel_softmax(log_types, temperature or 1.0, hard=temperature is None)
+        posterior = self.arms.state(summary, c)
+        decoded = self.arms.decode(c, posterior.rsample())
+        if counts is None:
+            log_likelihood = decoded.log_prob(target).sum(-1)
+        else:
+            log_likelihood = counts.log_likelihood(decoded.mean)
+        terms = {
+            "reconstruction_loss": -log_likelihood.mean(0),
+            "kl_state": state_divergence(posterior).sum(-1).mean(0),
+            "kl_type": type_divergence(log_types, self.log_prior).mean(0),
+        }
+        return terms | {"elbo": torch.stack(list(terms.values())).sum(0)}
+
+    def bound(self, cells: Cells, counts: Observed | None = None) -> dict[str, Tensor]:
+        """The terms of each cell's negative evidence bound, with no augmentation."""
+        reading = self.arms.read(cells.type_features, cells.state_features)
+        return self._bound(reading, cells.state_features, counts)
 
     def loss_terms(self, cells: Cells, name: str) -> Tensor:
-        """One term of each cell's negative evidence bound, with no augmentation."""
-
-        def of_chunk(part: Cells) -> Tensor:
-            itself = part.type_features.expand(self.arms.n_arms, -1, -1)
-            return self(part, itself).per_cell[name]
-
-        return self.in_chunks(of_chunk, cells)
+        """One term of the :meth:`bound` of the features, for any number of cells."""
+        return self.in_chunks(lambda part: self.bound(part)[name], cells)
 
     def type_probabilities(self, cells: Cells) -> Tensor:
         """q(c|x) averaged over the arms, ``(n_cells, n_types)``."""

@@ -123,7 +123,7 @@ def _leading_genes(
 ) -> dict[str, list[str]]:
     """For each comparison, the genes that rise and fall most from the reference to the group."""
     own, decode = states.axes_of(fitted, position), fitted.projection.to_expression
-    change = (decode(own.centre + own.steps[axis]) - decode(own.centre - own.steps[axis])).numpy()
+    change = (decode(own.centre + own.steps) - decode(own.centre - own.steps))[axis].numpy()
     symbols = fitted.schema.known_genes.symbols
     return {
         name: [

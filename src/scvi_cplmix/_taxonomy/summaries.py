@@ -48,7 +48,7 @@ class Summaries:
     shares: Tensor
     """Each gene's mean share of a cell's counts."""
     decoded_rates: Tensor
-    """The same of what the cells decode to. The ratio of the two calibrates the count model."""
+    """The same of what the cells decode to. The ratio of the two calibrates Gaussian arms."""
     expression: Tensor
     """The mean log-normalised expression, less the effects of covariates."""
     misfits: Tensor
@@ -84,9 +84,7 @@ class Summaries:
             expression = rna.corrected_expression(own, cells.effects[rows], missing)
             shares[leaf] = (-log_depth).exp().to(own) @ own / len(rows)
             means[leaf] = mean = expression.mean(0)
-            rates[leaf] = rna.projection.to_rates(
-                decoded[rows] + rna.offsets(cells.take(rows))
-            ).mean(0)
+            rates[leaf] = rna.projection.mean_rates(decoded[rows] + rna.offsets(cells.take(rows)))
             misfit = (
                 expression.sub_(mean).square_().sum(1).cpu() * len(rows) / max(len(rows) - 1, 1)
             )

@@ -1,5 +1,8 @@
 """Each arm learns the counts by itself, from masked copies of its own cells."""
 
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +30,7 @@ CELLS_FOR_SHAPE = 4
 
 
 class Lessons(NamedTuple):
-    """The cells that the arms learn from."""
+    """One block of the cells that the arms learn from."""
 
     counts: sparse.csr_array
     unseen: np.ndarray
@@ -65,9 +68,13 @@ def initialise(model: CountModel, counts: Tensor) -> None:
 
 
 def learn(
-    model: CountModel, lessons: Lessons, n_steps: int, device: torch.device, show_progress: bool
+    model: CountModel,
+    blocks: Iterable[Lessons],
+    n_steps: int,
+    device: torch.device,
+    show_progress: bool,
 ) -> None:
-    """Take the steps, for all arms at once."""
+    """Take the steps, for all arms at once, with one pass over each block in turn."""
     arms = model.arms.to(device)
     optimizer = _optimizer(arms)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
@@ -77,11 +84,11 @@ def learn(
         pct_start=0.15,
         cycle_momentum=False,
     )
-    copies = _Copies(model, lessons, device)
+    copies = _Copies(model, device)
     with progress("Learning the counts", n_steps * BATCH_SIZE, show_progress) as bar:
-        for rows in _minibatches(lessons.unseen, n_steps):
+        for stored in islice(_minibatches(blocks), n_steps):
             optimizer.zero_grad()
-            _accumulate_gradients(arms, *copies.of(rows))
+            _accumulate_gradients(arms, *copies.of(stored))
             optimizer.step()
             schedule.step()
             bar.update(BATCH_SIZE)
@@ -96,38 +103,43 @@ def _optimizer(arms: CountArms) -> torch.optim.Adam:
     return torch.optim.Adam(groups, LEARNING_RATE, betas=(0.9, 0.98), fused=True)
 
 
-def _minibatches(unseen: np.ndarray, n_steps: int) -> np.ndarray:
-    """Steps by arms by cells. Each arm passes over its own cells, in an order of its own."""
-    orders = []
-    for own in map(np.flatnonzero, ~unseen):
-        n_passes = n_steps * BATCH_SIZE // len(own) + 1
-        order = torch.cat([torch.randperm(len(own)) for _ in range(n_passes)]).numpy()
-        orders.append(own[order[: n_steps * BATCH_SIZE]].reshape(n_steps, BATCH_SIZE))
-    return np.stack(orders, 1)
+def _minibatches(blocks: Iterable[Lessons]) -> Iterator[sparse.csr_array]:
+    """One arm's cells below another's. Each passes over its own, in an order of its own."""
+    for counts, unseen in blocks:
+        own_rows = [np.flatnonzero(~mask) for mask in unseen]
+        n_steps = math.ceil(max(map(len, own_rows)) / BATCH_SIZE)
+        orders = [
+            np.resize(own[torch.randperm(len(own)).numpy()], (n_steps, BATCH_SIZE))
+            for own in own_rows
+        ]
+        for rows in np.hstack(orders):
+            yield counts[rows]
 
 
 class _Copies:
     """Makes the counts of a minibatch dense, and masks their expression."""
 
-    def __init__(self, model: CountModel, lessons: Lessons, device: torch.device):
-        self.counts, self.device, self.target = lessons.counts, device, float(model.target)
+    def __init__(self, model: CountModel, device: torch.device):
+        self.device = device
+        self.target = float(model.target)
         self.mean = model.mean.to(device)
         # Random numbers are slow, so each step takes its rows from one table of masks.
-        n_masks = 2 * len(lessons.unseen) * BATCH_SIZE
+        n_masks = 2 * len(model.to_code) * BATCH_SIZE
         is_kept = torch.rand(n_masks, len(self.mean), device=device) > MASKED
         self.masks = is_kept * model.weight.to(device) / (1 - MASKED)
 
-    def of(self, rows: np.ndarray) -> list[Tensor]:
+    def of(self, stored: sparse.csr_array) -> list[Tensor]:
         """The counts, the encoders' input and the log of the relative depth, for each arm."""
-        stored = self.counts[rows.ravel()]
+        n_cells = stored.shape[0]
         counts = dense(stored, self.device)
         relative_depth = stored.sum(1) / self.target
-        stored.data = np.log1p(stored.data / relative_depth.repeat(np.diff(stored.indptr)))
-        first = int(torch.randint(len(self.masks) - rows.size, ()))
+        stored.data /= relative_depth.repeat(np.diff(stored.indptr))
+        torch.from_numpy(stored.data).log1p_()  # many times as fast as NumPy's
+        first = int(torch.randint(len(self.masks) - n_cells, ()))
         masked = dense(stored, self.device).sub_(self.mean)
-        masked.mul_(self.masks[first : first + rows.size])
+        masked.mul_(self.masks[first : first + n_cells])
         log_depth = torch.from_numpy(np.log(relative_depth)).to(self.device)
-        return [x.view(*rows.shape, -1) for x in (counts, masked, log_depth)]
+        return [x.view(n_cells // BATCH_SIZE, BATCH_SIZE, -1) for x in (counts, masked, log_depth)]
 
 
 def _accumulate_gradients(

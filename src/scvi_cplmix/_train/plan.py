@@ -12,10 +12,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.progress import SCVI_NAMES
 from scvi_cplmix._nn.layers import N_PROCESSES
 from scvi_cplmix._seeding import reseed
+from scvi_cplmix._train.reconstruction import Validation
 from scvi_cplmix._train.schedule import Schedule
 
 PATIENCE = 3
@@ -31,7 +31,7 @@ class Plan(LightningModule):
         *,
         learning_rate: float,
         seed: int,
-        validation: Cells | None,
+        validation: Validation | None,
         early_stopping: bool,
         show_progress: bool,
         after_epoch: Callable[[], None] | None,
@@ -96,7 +96,7 @@ class Plan(LightningModule):
         row = {f"{name}_train": torch.stack(terms).mean() for name, terms in self.terms.items()}
         self.terms.clear()
         if self.validation is not None:
-            row["elbo_validation"] = self.mixture.evidence_loss(self.validation).to(self.device)
+            row["elbo_validation"] = self.validation.loss(self.mixture).to(self.device)
         means = self.trainer.strategy.reduce(torch.stack(list(row.values()))).tolist()
         logged = dict(zip(row, means, strict=True))
         logged |= {"step": progress.steps_done, "n_types": self.mixture.arms.n_types}

@@ -13,18 +13,24 @@ from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._graph.prior import GraphPrior, Links, PairwiseStatePrior
 from scvi_cplmix._nn.coupling import COUPLINGS
 from scvi_cplmix._nn.mixture import Mixture
+from scvi_cplmix._train.reconstruction import Counts
 
 AUGMENTER_PACE = 4
 PAIRWISE_PACE = 10
 AUGMENTER_WARMUP = 0.1
 GUIDANCE_WEIGHT = 30.0
 RARITY_WEIGHT = 0.7
+DECODED_SHARE = 0.25
+"""Decoding genes is most of a step, so only this share of a minibatch is reconstructed."""
+SHALLOW_SHARE = 0.5
+"""Of the copies, those that are the cell itself with fewer counts."""
 
 
 class Schedule:
     """Leads a mixture through training on a fixed set of cells.
 
-    `targets` are arms by cells: the label that each arm is drawn to, or -1 for none.
+    `targets` are arms by cells: the label that each arm is drawn to, or -1 for none. With
+    `counts`, the arms reconstruct those. `shallow` has the type features of each cell, thinned.
     """
 
     def __init__(
@@ -37,7 +43,11 @@ class Schedule:
         neighbours: Tensor | None = None,
         graph_prior: GraphPrior | None = None,
         links: Links | None = None,
+        counts: Counts | None = None,
+        shallow: Tensor | None = None,
     ):
+        self.counts = counts
+        self.shallow = shallow
         self.mixture, self.cells, self.progress, self.targets = mixture, cells, progress, targets
         self.graph_prior, self.links, self.batch_size = (
             graph_prior,
@@ -70,6 +80,7 @@ class Schedule:
         self.cells, self.neighbours = self.cells.to(device), self.neighbours.to(device)
         self.teaching_weights = self.teaching_weights.to(device)
         self.targets = None if self.targets is None else self.targets.to(device)
+        self.shallow = None if self.shallow is None else self.shallow.to(device)
         self.others = [(other, paired.to(device)) for other, paired in self.others]
         for other, _ in self.others:
             other.to(device)
@@ -123,7 +134,9 @@ class Schedule:
         mixture = self.mixture
         rows = torch.randint(self.cells.n_cells, (self.batch_size,), device=self.neighbours.device)
         cells, teaching = self.cells.take(rows), self._teach_augmenter()
-        loss, terms, log_types, _ = mixture(cells, self._copies(rows, cells.type_features))
+        decoded = rows[: math.ceil(DECODED_SHARE * len(rows))]
+        observed = None if self.counts is None else self.counts.observed(decoded)
+        loss, terms, log_types = mixture(cells, self._copies(rows, cells.type_features), observed)
         loss = loss + sum(teaching.values())
         if self.targets is not None:
             wanted = self.targets[:, rows].expand(len(log_types), -1, -1)
@@ -140,6 +153,13 @@ class Schedule:
         return loss, {"loss": loss, **terms, **teaching}, rows, log_types[0]
 
     def _copies(self, rows: Tensor, features: Tensor) -> Tensor:
+        copies = self._augmented(rows, features)
+        if self.shallow is None:
+            return copies
+        is_shallow = torch.rand_like(copies[..., :1]) < SHALLOW_SHARE
+        return self.shallow[rows].where(is_shallow, copies)
+
+    def _augmented(self, rows: Tensor, features: Tensor) -> Tensor:
         n_arms = self.mixture.arms.n_arms
         if self.mixture.recipe.augmenter == "walk":
             ends = random_walk(self.neighbours, rows.repeat(n_arms))
