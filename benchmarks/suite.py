@@ -54,7 +54,7 @@ def held_out_rule(dataset: str) -> TypeRule | None:
 
 def thinned(adata: anndata.AnnData, share: float) -> anndata.AnnData:
     """With each count kept by chance. Cells that are left with none are dropped."""
-    counts = sparse.csr_matrix(adata.X, dtype=np.float32)
+    counts = sparse.csr_matrix(adata.X, dtype=np.float32, copy=True)
     counts.data = (
         np.random.default_rng(0).binomial(counts.data.astype(int), share).astype(np.float32)
     )

@@ -680,7 +680,8 @@ class CplMixVI(BaseModelClass):
         -------
         Cells by genes, and by samples if `n_samples` is more than 1. The genes are those of
         `gene_list`, or else all of the `adata` that you pass, as :mod:`scvi.criticism` needs them.
-        With neither, they are the model's.
+        With neither, in the paper's recipe and in models from before 0.3, they are those of
+        :meth:`get_var_names`.
         """
         reader = self._read(adata, batch_size)
         if gene_list is None and adata is not None:
@@ -916,7 +917,8 @@ class CplMixVI(BaseModelClass):
         """One copy of each cell from the augmenter, as log-normalised expression.
 
         The default recipe redraws a cell's code. So its copies lack the counting
-        noise of single genes, and the effects of batches and covariates.
+        noise of single genes, and the effects of batches and covariates. A treatment in
+        `state_covariate_keys` is removed too: copies of all conditions lie between them.
 
         Parameters
         ----------

@@ -166,3 +166,16 @@ def test_held_out_cells_are_saved_and_none_are_refused(planted, adata, tmp_path)
     model.save(tmp_path)
     assert len(model.validation_indices) == 60
     assert list(CplMixVI.load(tmp_path).validation_indices) == list(model.validation_indices)
+
+
+def test_drawn_counts_follow_the_columns_of_the_data_or_are_refused(planted):
+    adata = planted[0].adata.copy()
+    adata.raw = adata
+    adata = adata[:, ::-2].copy()
+    model = trained(adata, {"use_raw": True}, 1)
+    drawn = model.posterior_predictive_sample(adata)
+    assert np.corrcoef(drawn.mean(0), adata.X.mean(0))[0, 1] > 0.99
+    spiked = planted[0].adata.copy()
+    spiked.var_names = [*spiked.var_names[:-1], "ERCC-00002"]
+    with refused("ERCC-00002.*set aside"):
+        planted[0].posterior_predictive_sample(spiked)

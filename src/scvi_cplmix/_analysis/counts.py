@@ -129,8 +129,17 @@ def sample(
 
 
 def genes_to_draw(fitted: Fitted, reader: CellReader) -> Keys:
-    """All genes of the reader's data, if the model can denoise those that it does not read."""
-    return list(reader.dataset.genes.names) if isinstance(fitted.projection, CountModel) else None
+    """The columns of the reader's AnnData, if the model can denoise genes that it does not read."""
+    if not isinstance(fitted.projection, CountModel):
+        return None
+    columns = pd.Index(reader.dataset.source.rna.var_names)
+    unfit = columns[columns.duplicated() | ~columns.isin(reader.dataset.genes.names)]
+    if len(unfit):
+        raise InputError(
+            f"Counts cannot be drawn for every column of the data: {examples(unfit)} are repeated, "
+            "or were set aside as no genes. Pass a `gene_list`, or data without them."
+        )
+    return list(columns)
 
 
 def _shape(model: CountModel) -> np.ndarray:

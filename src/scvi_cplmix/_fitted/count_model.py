@@ -4,7 +4,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 from torch.distributions import Normal
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from scvi_cplmix._config import Settings
 from scvi_cplmix._data.schema import Schema
@@ -31,6 +31,9 @@ class CountModel(Projection):
     """Each arm's map from its programmes to the common axes, and its mean cell there."""
     readout: Tensor
     """From a code to the observed log-normalised expression."""
+    least_depth: Tensor
+    deepening: Tensor
+    """The encoders saw few cells below this depth. Each arm's map to what it then gets wrong."""
     from_code: Tensor
     usual_z: Tensor
     """Each arm's way back from a code to its z."""
@@ -54,6 +57,8 @@ class CountModel(Projection):
         self.register_buffer("to_code", torch.zeros(n_arms, n_latent + DECODER_WIDTH, n_latent))
         self.register_buffer("code_origin", torch.zeros(n_arms, 1, n_latent))
         self.register_buffer("readout", torch.zeros(n_latent, n_genes))
+        self.register_buffer("least_depth", torch.zeros(()))
+        self.register_buffer("deepening", torch.zeros(n_arms, 2 * (n_latent + 1), n_latent))
         self.register_buffer("from_code", torch.zeros(n_arms, n_latent, n_latent))
         self.register_buffer("usual_z", torch.zeros(n_arms, 1, n_latent))
         self.register_buffer("logit_readout", torch.zeros(n_latent, n_genes))
@@ -76,9 +81,21 @@ class CountModel(Projection):
         side_by_side = components.transpose(0, 1).flatten(1)
         projected = (self.expression(counts, missing) @ side_by_side.to(counts)).cpu()
         projected -= self.mean @ side_by_side
-        log_depth = (self.depth(counts, missing).cpu() / self.target).log()[:, None]
+        depth = self.depth(counts, missing).cpu()[:, None]
         by_arm = projected.unflatten(1, (len(components), -1)).transpose(0, 1)
-        return self.arms.posterior(by_arm, log_depth)
+        posterior = self.arms.posterior(by_arm, (depth / self.target).log())
+        return Normal(self.deepened(posterior.loc, depth), posterior.scale, validate_args=False)
+
+    def deepened(self, z: Tensor, depth: Tensor) -> Tensor:
+        """The arms' `z`, less the bias of cells that are shallower than those that they know."""
+        rows = (depth[:, 0] < self.least_depth).nonzero()[:, 0]
+        return z.index_add(1, rows, self.shortfall(z[:, rows], depth[rows]) @ self.deepening)
+
+    def shortfall(self, z: Tensor, depth: Tensor) -> Tensor:
+        """What `deepening` reads: z and 1, times two powers of the lacking share of depth."""
+        lacking = (1 - depth / self.least_depth).clamp_min(0)
+        terms = pad(z, (0, 1), value=1)
+        return torch.cat([lacking * terms, lacking**2 * terms], -1)
 
     @torch.no_grad()
     def codes(self, z: Tensor) -> Tensor:

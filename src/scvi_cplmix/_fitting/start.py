@@ -24,7 +24,7 @@ from scvi_cplmix._features.modality import Modality
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._fitting import codes
+from scvi_cplmix._fitting import codes, thinning
 from scvi_cplmix._fitting.companions import OtherModality
 from scvi_cplmix._fitting.offsets import fit_offsets
 from scvi_cplmix._messages import InputError, examples, warn
@@ -82,6 +82,8 @@ def fit_features(
         lessons = _blocks(Lessons(stored, unseen), reader, further_rows, n_steps)
         learning.learn(model, lessons, n_steps, reader.device, show_progress)
         z = codes.align(model, counts)
+        thinning.fit_deepening(model, stored, z)
+        z = model.deepened(z, counts.sum(1, keepdim=True).cpu())
         fit_offsets(model, z, counts, design, rna.covariates)
         own_codes = model.codes(z)
         features = own_codes.mean(0)

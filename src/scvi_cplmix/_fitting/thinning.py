@@ -5,17 +5,39 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader, Sample
+from scvi_cplmix._fitted.count_model import CountModel
 
 LEAST_SHARE, MOST_SHARE = 0.05, 0.5
 MIN_DEPTH = 50
 """With fewer molecules, a copy says too little of its type to learn from."""
+UNFAMILIAR_SHARE = 0.02
+"""The shallowest training cells are too few to teach an encoder their depth."""
+COPIES_PER_AXIS = 40
+RIDGE = 3.0
 
 
 def shallow_features(reader: CellReader, sample: Sample) -> Tensor:
     """The type features of one thinned copy of each cell."""
     rng = np.random.default_rng(int(torch.randint(2**31, ())))
     return reader.cells(sample.rows, thinned(sample.counts, rng)).type_features
+
+
+@torch.no_grad()
+def fit_deepening(model: CountModel, stored: sparse.csr_array, z: Tensor) -> None:
+    """Regress what thinning takes from the cells' `z`, below the depths that the arms know.
+
+    Zeros pull the log-expression of a shallow cell down, most in genes of middling abundance.
+    """
+    rng = np.random.default_rng(0)
+    rows = rng.integers(stored.shape[0], size=COPIES_PER_AXIS * model.n_features)
+    copies = dense(thinned(stored[rows], rng))
+    shallow = model.posterior(copies).loc
+    model.least_depth.fill_(np.quantile(stored.sum(1), UNFAMILIAR_SHARE))
+    terms = model.shortfall(shallow, copies.sum(1, keepdim=True))
+    gram = terms.mT @ terms + RIDGE * torch.eye(terms.shape[-1])
+    model.deepening = torch.linalg.solve(gram, terms.mT @ (z[:, rows] - shallow))
 
 
 def thinned(counts: sparse.csr_array, rng: np.random.Generator) -> sparse.csr_array:

@@ -21,6 +21,7 @@ from scvi_cplmix._features.cells import Cells, group_means
 from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._query.depth import lost_to_depth
 from scvi_cplmix._seeding import seeded
 from scvi_cplmix._taxonomy.catalogue import NO_TYPE
 
@@ -90,9 +91,9 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample, expression: Tensor)
     n_clusters = int(clusters.max()) + 1
     weight, bias = linear_discriminant(_features(cells, local), clusters, n_clusters, 0.3)
     populations = _grouped(expression, clusters)
-    departure = _departures(
-        fitted, fitted.leaves(cells), clusters, populations, expression, reader.missing
-    )
+    leaves = fitted.leaves(cells)
+    deepened = lost_to_depth(fitted, leaves, cells.log_depth).add_(expression)
+    departure = _departures(fitted, leaves, clusters, populations, deepened, reader.missing)
     of_population = group_means(departure, populations, int(populations.max()) + 1)
     departure = departure.maximum(of_population[populations])
     usual = _typical(departure[:, None], populations).clamp(*USUAL_DEPARTURE)
