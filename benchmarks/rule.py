@@ -54,7 +54,7 @@ def _case(task: Task, weight: float, half: str | None) -> Case:
         begun = start.fit_features(reader, reader.training_rows(), np.zeros(0, int), settings)
         sample = begun.sample
         candidates = start.neighbours(reader, sample.cells.type_features)
-        arms = start.arms_evidence(reader, begun, candidates, TypeRule(), None)
+        arms = start.views(reader, begun, candidates).evidence(TypeRule())
     clusters = consensus.shared_clusters(arms)
     return Case(
         arms, clusters, cross_table(clusters, compact(task.truth[sample.rows])), weight, half

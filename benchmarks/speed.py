@@ -21,7 +21,8 @@ from scvi_cplmix import CplMixVI, datasets, pl
 from scvi_cplmix._data.simulation import Planted
 
 REAL = ["baron_human1", "pbmc3k", "snare_cortex", "kang_8donors"]
-ATLASES = {"atlas_10k": 10_000, "atlas_100k": 100_000, "atlas_1000k": 1_000_000}
+ATLASES = {"atlas_10k": 10_000, "atlas_100k": 100_000, "atlas_1000k": 10**6, "taxonomy": 10**6}
+FROM_DISK = ["atlas_1000k", "taxonomy"]
 CALLS = {
     f"calls_{n}_cells_{k}_types_{b}_batches": (n, k, b)
     for n, k, b in [
@@ -33,6 +34,7 @@ CALLS = {
     ]
 }
 N_RARE = 100
+DEPTH = 500, 5000
 REFUSED = {"get_anndata_manager", "get_from_registry"}
 METHODS: dict[str, Callable[[Task], np.ndarray]] = {
     "cplmix": lambda task: codes(task.trained()),
@@ -40,9 +42,18 @@ METHODS: dict[str, Callable[[Task], np.ndarray]] = {
 }
 
 
-def write_atlas(path: Path, n_cells: int) -> None:
-    """An h5ad of 2,000 genes and 20 types, one of them of 100 cells, that is sorted by type."""
-    planted = Planted(n_cells, 2000, [(n_cells - N_RARE) / 19] * 19 + [N_RARE], depth=(500, 5000))
+def plant(name: str) -> Planted:
+    """20 types, one of them of 100 cells. The taxonomy has 1,000, whose sizes fall to 50."""
+    n_cells = ATLASES[name]
+    if name != "taxonomy":
+        return Planted(n_cells, 2000, [(n_cells - N_RARE) / 19] * 19 + [N_RARE], depth=DEPTH)
+    shares = np.random.default_rng(0).permutation(np.arange(1, 1001) ** -1.226)
+    return Planted(n_cells, 2000, shares, hierarchy=True, depth=DEPTH)
+
+
+def write_atlas(path: Path, planted: Planted) -> None:
+    """An h5ad of 2,000 genes that is sorted by type."""
+    n_cells = len(planted.types)
     order = np.argsort(planted.types, kind="stable")
     obs = planted.obs().iloc[order]
     anndata.AnnData(obs=obs, var=planted.var()).write_h5ad(staged := path.with_suffix(".staged"))
@@ -67,13 +78,11 @@ def write_atlas(path: Path, n_cells: int) -> None:
 
 def jobs(options: Namespace) -> list[Job]:
     """Each job with the methods that it is compared with."""
-    methods_of = {name: ["cplmix", "scranpy"] for name in (*REAL, *ATLASES)} | {
-        "atlas_1000k": ["cplmix"],
-    }
-    selected = task_grid(options, methods_of | {name: ["cplmix"] for name in CALLS})
+    methods_of = {name: ["cplmix", "scranpy"] for name in (*REAL, *ATLASES)}
+    selected = task_grid(options, methods_of | {name: ["cplmix"] for name in (*FROM_DISK, *CALLS)})
     for name in {job.dataset for job in selected} & set(ATLASES):
         if not _atlas_path(options, name).exists():
-            write_atlas(_atlas_path(options, name), ATLASES[name])
+            write_atlas(_atlas_path(options, name), plant(name))
     return selected
 
 
@@ -90,14 +99,12 @@ def measure(options: Namespace, job: Job) -> dict[str, float]:
         if job.dataset in ATLASES
         else options.data / f"{job.dataset}.h5ad"
     )
-    task = Task(
-        anndata.read_h5ad(path, "r" if job.dataset == "atlas_1000k" else None), None, job.seed
-    )
+    task = Task(anndata.read_h5ad(path, "r" if job.dataset in FROM_DISK else None), None, job.seed)
     if job.method == "scranpy":
         baselines.scranpy_clusters(task.adata[:500])  # it imports some of itself late
     labels, seconds = timed(partial(METHODS[job.method], task))
     scores = score_partition(task.truth, labels) | {"seconds": seconds}
-    if job.dataset in ATLASES:
+    if job.dataset.startswith("atlas"):
         rare = task.truth == "type 19"
         found = labels == np.bincount(labels[rare]).argmax()
         scores["rare_f1"] = 2 * (rare & found).sum() / (rare.sum() + found.sum())

@@ -128,7 +128,7 @@ def test_setup_changes_nothing_and_keeps_nothing_alive(model):
         ({"n_types": 0}, "`n_types` must be"),
         ({"n_types": 2.5}, "whole number"),
         ({"n_types": 9, "max_types": 5}, "more than `max_types`"),
-        ({"max_types": 10**9}, "from 1 to 1,000"),
+        ({"max_types": 10**9}, "from 1 to 5,000"),
         ({"n_arms": 10**6}, "`n_arms` must be"),
         ({"n_states": 0}, "`n_states` must be"),
         ({"recipe": "paper"}, "pass `n_types`"),

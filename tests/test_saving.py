@@ -7,6 +7,7 @@ import anndata
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import adjusted_rand_score
 
 from scvi_cplmix import CplMixVI, InputError
 from tests.helpers import assert_same_probabilities, refused, small, train, trained, untrained
@@ -21,6 +22,10 @@ def test_released_formats_open_whole(folder):
     model.annotate(key_added="now")
     assert list(adata.obs["now"]) == list(adata.obs["cplmix"])
     assert "L2/3 IT" in model.type_names
+    for level in {"cplmix_coarse", "cplmix_fine"} & set(adata.obs):
+        now = adata.obs[level.replace("cplmix", "now")]
+        assert adjusted_rand_score(adata.obs[level].cat.codes, now.cat.codes) == 1
+    assert model.get_type_tree().query("default")["name"].isin(model.type_names).all()
     for score in ("probability", "agreement", "novelty"):
         np.testing.assert_allclose(
             adata.obs[f"now_{score}"], adata.obs[f"cplmix_{score}"], atol=1e-3
@@ -110,7 +115,7 @@ def test_numpy_scalars_in_a_file_are_read(model, tmp_path):
     model.save(tmp_path, overwrite=True)
     content = torch.load(tmp_path / "model.pt", weights_only=True)
     content["attr_dict"]["settings_"]["recipe"]["coupling_weight"] = np.float64(3)
-    content["attr_dict"]["catalogue_"]["leaf_names"][0] = np.str_("B")
+    content["attr_dict"]["catalogue_"]["tree"]["given"]["t0"] = np.str_("B")
     torch.save(content, tmp_path / "model.pt")
     assert CplMixVI.load(tmp_path).type_names[0] == "B"
 

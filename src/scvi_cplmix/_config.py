@@ -11,8 +11,9 @@ MIN_CELLS = 20
 MIN_TYPE_SIZE = 5
 MIN_GENES = 5
 MAX_GENES = 40_000
-DEFAULT_MAX_TYPES = 200
 MAX_TYPES = 1000
+"""That can be asked for, or given as labels."""
+MAX_FOUND_TYPES = 5000
 MAX_ARMS = 64
 MAX_STATES = 128
 MAX_COVARIATE_COLUMNS = 2000
@@ -70,7 +71,9 @@ class TypeRule:
     intercept: float = 0.95
     """Added to the score. Two clusters are one type if their score is above 0."""
     step: float = 0.85
-    """The coarse level merges down to this far below 0, and the fine level stops this far above."""
+    """The fine level stops merging this far above 0."""
+    class_height: float = 1.5
+    """Types that join below this height of the tree are one class of the coarse level."""
 
     def __post_init__(self) -> None:
         # As plain numbers, since a saved model holds no others.
@@ -78,6 +81,7 @@ class TypeRule:
             n_neighbours=whole_number("n_neighbours", self.n_neighbours, 2, MAX_NEIGHBOURS),
             resolution=positive_number("resolution", self.resolution),
             step=positive_number("step", self.step),
+            class_height=positive_number("class_height", self.class_height),
         )
         for name in ("links", "effect", "sample", "intercept"):
             value = getattr(self, name)
@@ -197,7 +201,7 @@ class Settings:
     seed: int
 
     def __post_init__(self) -> None:
-        self.max_types = whole_number("max_types", self.max_types, 1, MAX_TYPES)
+        self.max_types = whole_number("max_types", self.max_types, 1, MAX_FOUND_TYPES)
         self.n_arms = whole_number("n_arms", self.n_arms, 1, MAX_ARMS)
         self.n_states = whole_number("n_states", self.n_states, 1, MAX_STATES)
         self.seed = whole_number("seed", self.seed, 0, 2**32 - 1)
@@ -224,11 +228,14 @@ class Settings:
             if recipe not in tuple(RECIPES):
                 raise InputError(f"`recipe` is 'default', 'paper' or a Recipe, not {recipe!r}.")
             recipe = RECIPES[recipe]
-        ceiling = DEFAULT_MAX_TYPES if max_types is None else max_types
+        ceiling = MAX_FOUND_TYPES if max_types is None else max_types
         n_states = recipe.n_states if n_states is None else n_states
         n_arms = recipe.n_arms if n_arms is None else n_arms
         settings = cls(n_types, ceiling, n_arms, n_states, recipe, graph_prior, seed)
-        if max_types is not None and (settings.n_types or 0) > max_types:
+        if max_types is None:
+            room = MAX_ARM_TYPE_STATES // (settings.n_arms * settings.n_states)
+            settings.max_types = max(min(ceiling, room), settings.n_types or 1)
+        elif (settings.n_types or 0) > max_types:
             raise InputError(f"`n_types` is {n_types}, which is more than `max_types`.")
         return settings
 

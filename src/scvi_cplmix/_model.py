@@ -19,9 +19,9 @@ from scvi_cplmix._analysis import (
     axes,
     batches,
     bounds,
+    connectivity,
     copies,
     counts,
-    editing,
     embedding,
     labels,
     markers,
@@ -30,6 +30,7 @@ from scvi_cplmix._analysis import (
     naming,
     report,
     states,
+    type_tree,
 )
 from scvi_cplmix._analysis.transfer import Batches
 from scvi_cplmix._config import Recipe, Settings
@@ -44,9 +45,10 @@ from scvi_cplmix._io.folder import Folder
 from scvi_cplmix._messages import InputError
 from scvi_cplmix._query import adaptation
 from scvi_cplmix._statistics import changes, pseudobulk
+from scvi_cplmix._taxonomy import edits, levels
+from scvi_cplmix._taxonomy.levels import LevelKey
+from scvi_cplmix._taxonomy.tree import Tree
 from scvi_cplmix._train.options import Options
-
-LevelName = Literal["coarse", "default", "fine"]
 
 
 class CplMixVI(BaseModelClass):
@@ -63,7 +65,7 @@ class CplMixVI(BaseModelClass):
     n_types
         Exactly this many types. By default their number is found.
     max_types
-        A ceiling on the number of types: 200 by default, and at most 1,000.
+        A ceiling on the number of types. By default there is only the limit of 5,000.
     n_arms
         The number of arms: 5 by default, and 2 in the paper's recipe. One is the control.
     n_states
@@ -301,7 +303,7 @@ class CplMixVI(BaseModelClass):
         soft: Literal[False] = ...,
         *,
         batch_size: int | None = ...,
-        level: LevelName = ...,
+        level: LevelKey = ...,
         n_types: int | None = ...,
     ) -> pd.Series: ...
     @overload
@@ -312,7 +314,7 @@ class CplMixVI(BaseModelClass):
         *,
         soft: Literal[True],
         batch_size: int | None = ...,
-        level: LevelName = ...,
+        level: LevelKey = ...,
         n_types: int | None = ...,
     ) -> pd.DataFrame: ...
     def get_cell_type_assignments(
@@ -322,7 +324,7 @@ class CplMixVI(BaseModelClass):
         soft: bool = False,
         *,
         batch_size: int | None = None,
-        level: LevelName = "default",
+        level: LevelKey = "default",
         n_types: int | None = None,
     ) -> pd.Series | pd.DataFrame:
         """Each cell's type, by the arms' mean q(c|x).
@@ -338,11 +340,11 @@ class CplMixVI(BaseModelClass):
         batch_size
             The most cells to read at once. It changes no result.
         level
-            ``"coarse"``, ``"default"`` or ``"fine"``. The levels are nested. A coarse group is
-            named after its types, as in ``"0+3+7"``, and the fine types of ``"3"`` are ``"3.0"``,
-            ``"3.1"``.
+            ``"coarse"``, ``"default"``, ``"fine"``, or a number of groups from 1 to that of the
+            fine level. All are nested cuts of one tree. Until you name them, a class of several
+            types is ``"class 0"``, and the fine types of ``"3"`` are ``"3_a"`` and ``"3_b"``.
         n_types
-            Cut the tree at this many groups instead: from 1 to the number of fine types.
+            The same as a number for `level`.
 
         Returns
         -------
@@ -355,7 +357,9 @@ class CplMixVI(BaseModelClass):
         >>> adata.obs["type"] = model.get_cell_type_assignments()
         >>> adata.obs["lineage"] = model.get_cell_type_assignments(level="coarse")
         """
-        cut = self._fitted.types.level(level, n_types)
+        if n_types is not None and level != "default":
+            raise InputError("Pass `level` or `n_types`, not both.")
+        cut = self._fitted.types.level(level if n_types is None else n_types)
         return labels.assignments(self._fitted, self._read(adata, batch_size), indices, cut, soft)
 
     @property
@@ -369,32 +373,51 @@ class CplMixVI(BaseModelClass):
         return annotate.colors(self._fitted.types) if self.is_trained else {}
 
     def rename_types(self, names: Mapping[Any, str]) -> None:
-        """Name types. The names are saved with the model, and used by every method from now on.
+        """Name types, classes or fine types. The names are saved, and used by every method.
 
         Parameters
         ----------
         names
-            From present names to new ones. Types that get the same name become one. A type's
-            first number always works as a key, which lets you part them again.
+            From present names, or the ids of :meth:`get_type_tree`, to new names. Types that get
+            the same name become one. A type's first number always works as a key, which lets you
+            part them again.
 
         Examples
         --------
-        >>> model.rename_types({"0": "T cell", "3": "T cell", "1": "L2/3 IT"})
+        >>> model.rename_types({"0": "CD4 T", "class 0": "Lymphoid", "0_b": "Treg"})
         """
-        self._adopt(editing.renamed(self._fitted, names).revised())
+        self._edit(edits.renamed(self._fitted.types.tree, names))
+
+    def merge_types(self, types: Iterable[str] | str, name: str | None = None) -> None:
+        """Make one type of several. They stay in the tree beneath it, under any names they have.
+
+        Parameters
+        ----------
+        types
+            Types, or groups of them such as a class.
+        name
+            Of the new type. By default, that of the first of them in :attr:`type_names`, whose
+            colour and class it takes.
+
+        Examples
+        --------
+        >>> model.merge_types(["0", "3"], "T cell")
+        """
+        self._edit(edits.merged(self._fitted.types.tree, types, name))
 
     def split_type(self, name: str, n_types: int | None = None) -> pd.DataFrame:
         """Look again inside one type, with genes and components chosen there, and divide it.
 
-        All other types keep their cells, names and colours. To undo it, give the parts one name.
+        All other types keep their cells, names and colours. The type stays in the tree as the
+        group of its parts, so ``merge_types(name, name)`` undoes the split.
 
         Parameters
         ----------
         name
             The type. Its parts are named ``"<name>_0"``, ``"<name>_1"`` and so on, by size.
         n_types
-            This many parts, however weak. By default the arms decide, and if they agree on no
-            split the type stays whole, with a warning.
+            This many parts, however weak. By default the arms decide, and unless they support two
+            parts the type stays whole, with a warning.
 
         Returns
         -------
@@ -418,15 +441,20 @@ class CplMixVI(BaseModelClass):
         --------
         >>> model.drop_types(model.get_type_report().query("doublet").index)
         """
-        self._adopt(editing.without(self._fitted, names).revised())
+        self._edit(edits.without(self._fitted.types.tree, names))
 
-    def name_types(self, markers: Mapping[str, Iterable[str] | str]) -> pd.DataFrame:
+    def name_types(
+        self, markers: Mapping[str, Iterable[str] | str], *, merge: bool = False
+    ) -> pd.DataFrame:
         """Name the types that clearly match some markers. Those that you named stay as they are.
 
         Parameters
         ----------
         markers
-            From names to genes, given by name, symbol or id. Types that match one name become one.
+            From names to genes, given by name, symbol or id.
+        merge
+            Types that match one name become one. By default they stay apart, as ``"B_0"`` and
+            ``"B_1"``, and a node of the tree that holds just those is named ``"B"``.
 
         Returns
         -------
@@ -438,9 +466,50 @@ class CplMixVI(BaseModelClass):
         --------
         >>> model.name_types({"B cell": ["MS4A1", "CD79A"], "NK cell": ["GNLY", "NKG7"]})
         """
-        edited, evidence = naming.by_markers(self._fitted, self._read(None), markers)
-        self._adopt(edited.revised())
+        tree, evidence = naming.by_markers(self._fitted, self._read(None), markers, merge)
+        self._edit(tree)
         return evidence
+
+    def get_type_tree(self, adata: AnnData | None = None) -> pd.DataFrame:
+        """One row for each node of the tree, from the root down to the fine types.
+
+        Returns
+        -------
+        Indexed by the nodes' ids, which no edit, save or further training changes.
+
+        ``name``, ``parent``
+            What the node is called, and the id of the one above it. The root's is empty.
+        ``coarse``, ``default``, ``fine``
+            Whether it belongs to that level. A type can be a class and a fine type too.
+        ``n_cells``, ``stability``
+            Its cells in `adata`, and how well each arm found it, from 0 to 1.
+        ``separation``, ``bridge_density``, ``parting_genes``
+            Whether a ``"gap"`` or a ``"gradient"`` lies between it and its sibling, and the genes
+            that are most above the sibling's.
+
+        Examples
+        --------
+        >>> model.get_type_tree().query("coarse")
+        """
+        return type_tree.table(self._fitted, self._read(adata))
+
+    def get_type_connectivity(
+        self, adata: AnnData | None = None, *, level: LevelKey = "default"
+    ) -> pd.DataFrame:
+        """Which types a gradient joins: the bridge density of each pair, from 0 to 1.
+
+        Returns
+        -------
+        Types by types, in the order of the categories that :meth:`annotate` writes. From 0.5 up
+        it is a gradient. The diagonal is 0, and so are types that do not touch.
+
+        Examples
+        --------
+        >>> bridges = scipy.sparse.csr_matrix(model.get_type_connectivity(adata))
+        >>> adata.uns["paga"] = {"connectivities": bridges, "groups": "cplmix"}
+        >>> sc.pl.paga(adata, threshold=0.5)
+        """
+        return connectivity.table(self._fitted, self._read(adata), self._fitted.types.level(level))
 
     def get_taxonomy(self) -> np.ndarray:
         """The tree of types, as a :func:`scipy.cluster.hierarchy.linkage` over :attr:`type_names`.
@@ -449,10 +518,11 @@ class CplMixVI(BaseModelClass):
         --------
         >>> scipy.cluster.hierarchy.dendrogram(model.get_taxonomy(), labels=model.type_names)
         """
-        return self._fitted.types.linkage()
+        tree = self._fitted.types.tree
+        return levels.linkage(tree, tree.types)
 
     def get_type_report(
-        self, adata: AnnData | None = None, *, level: LevelName = "default"
+        self, adata: AnnData | None = None, *, level: LevelKey = "default"
     ) -> pd.DataFrame:
         """One row for each type of a `level`, to judge it by. No cell is removed.
 
@@ -486,13 +556,13 @@ class CplMixVI(BaseModelClass):
         --------
         >>> model.get_type_report().query("doublet or one_batch or low_quality")
         """
-        return report.type_report(self._fitted, self._read(adata), level)
+        return report.type_report(self._fitted, self._read(adata), self._fitted.types.level(level))
 
     def get_markers(
         self,
         adata: AnnData | None = None,
         *,
-        level: LevelName = "default",
+        level: LevelKey = "default",
         n_genes: int | None = None,
         against: Literal["rest", "nearest"] = "rest",
         as_dict: bool = False,
@@ -801,7 +871,7 @@ class CplMixVI(BaseModelClass):
         groupby: str,
         adata: AnnData | None = None,
         *,
-        level: LevelName = "default",
+        level: LevelKey = "default",
         paired_by: str | None = None,
         reference: str | None = None,
     ) -> pd.DataFrame:
@@ -838,7 +908,7 @@ class CplMixVI(BaseModelClass):
         groupby: str,
         adata: AnnData | None = None,
         *,
-        level: LevelName = "default",
+        level: LevelKey = "default",
         paired_by: str | None = None,
         reference: str | None = None,
     ) -> pd.DataFrame:
@@ -866,7 +936,7 @@ class CplMixVI(BaseModelClass):
         group2: str | None = None,
         *,
         cell_type: str | None = None,
-        level: LevelName = "default",
+        level: LevelKey = "default",
         paired_by: str | None = None,
         fdr_target: float = 0.05,
     ) -> pd.DataFrame:
@@ -1250,6 +1320,9 @@ class CplMixVI(BaseModelClass):
             self._dataset = self._dataset.under(fitted.schema.covariates)
         self._fitted = fitted
         self.__dict__.update(_scvi.attributes(fitted))
+
+    def _edit(self, tree: Tree) -> None:
+        self._adopt(self._fitted.with_tree(tree))
 
     def _read(self, adata: AnnData | None, batch_size: int | None = None) -> CellReader:
         return self._fitted.reader(self._data(adata), batch_size)

@@ -27,7 +27,7 @@ def test_the_levels_are_nested_and_annotate_writes_them():
     levels = [model.get_cell_type_assignments(level=x) for x in ("coarse", "default", "fine")]
     assert levels[0].nunique() < levels[1].nunique() < levels[2].nunique()
     assert all(is_nested(*pair) for pair in itertools.pairwise(levels))
-    assert (levels[2].str.partition(".")[0] == levels[1].astype(str)).all()
+    assert (levels[2].str.partition("_")[0] == levels[1].astype(str)).all()
     model.annotate(adata)
     for key, labels in zip(("cplmix_coarse", "cplmix", "cplmix_fine"), levels, strict=True):
         assert (adata.obs[key] == labels).all()
@@ -77,6 +77,6 @@ def test_codes_fitted_to_the_cells_do_not_turn_real_gradients_into_gaps(blood):
     t_cells = main_type(blood, truth == "CD4+/CD25 T Reg")
     killers = blood.get_cell_type_assignments(level="fine")[truth == "CD56+ NK"].mode()[0]
     report = blood.get_type_report(level="fine").drop(killers)
-    among = report[report.index.str.startswith(f"{t_cells}.") & (report["nearest_type"] != killers)]
+    among = report[report.index.str.startswith(f"{t_cells}_") & (report["nearest_type"] != killers)]
     assert len(among) > 1
     assert set(among["separation"]) == {"gradient"}

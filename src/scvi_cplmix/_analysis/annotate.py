@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from scvi_cplmix._analysis import copies, embedding, states
+from scvi_cplmix._analysis import copies, embedding, states, type_tree
 from scvi_cplmix._analysis.labels import probabilities
 from scvi_cplmix._analysis.per_cell import categorical, per_cell_with_counts
 from scvi_cplmix._features.cells import Cells
@@ -17,14 +17,20 @@ from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError
 from scvi_cplmix._query import unknown
-from scvi_cplmix._taxonomy.catalogue import NO_TYPE, Catalogue
+from scvi_cplmix._taxonomy.catalogue import Catalogue
+from scvi_cplmix._taxonomy.levels import NO_TYPE, LevelKey
 
 
-def colors(types: Catalogue, level: str = "default") -> dict[str, str]:
-    """The colour of each name. A type's follows its id, and a coarse group has its first type's."""
-    palette, cut = colorcet.b_glasbey_category10, types.level(level)
-    first = [cut.of_leaf.tolist().index(k) for k in range(len(cut.names))]
-    numbers = first if level == "fine" else [types.ids[leaf] for leaf in first]
+def colors(types: Catalogue, level: LevelKey = "default") -> dict[str, str]:
+    """The colour of each name. A group of types has its first type's."""
+    palette = colorcet.b_glasbey_category10
+    tree = types.tree
+    cut = types.level(level)
+    numbers = []
+    for node in cut.nodes:
+        if tree.type_of(node) is None:
+            node = types.default.nodes[types.default.of_leaf[tree.rows[node]].min()]
+        numbers.append(tree.nodes[node].colour)
     return {name: palette[k % len(palette)] for name, k in zip(cut.names, numbers, strict=True)}
 
 
@@ -46,6 +52,7 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
         f"{key}_unknown": unknown.is_unknown(candidate, scores[:, 2]),
         f"{key}_candidate": categorical(candidate, new_types),
     }
+    level_of: dict[str, LevelKey]
     level_of = {key: "default", f"{key}_coarse": "coarse", f"{key}_fine": "fine"}
     cuts = {column: types.level(level) for column, level in level_of.items()}
     labels = {column: categorical(cut.of_cells(leaves), cut.names) for column, cut in cuts.items()}
@@ -57,22 +64,22 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
             fitted, leaves, states.pooled(fitted, reader, leaves, posterior)
         ),
     }
-    uns = {
+    uns: dict[str, object] = {
         f"{column}_colors": _palette(colors(types, level_of.get(column, "default")), values)
         for column, values in labels.items()
     }
+    for column, cut in cuts.items():
+        if len(present := list(labels[column].categories)) > 1:
+            uns[f"dendrogram_{column}"] = type_tree.dendrogram(types, cut, column, present)
     params = _params(fitted)
 
     for column, values in (labels | dict(zip(columns, scores.T, strict=True)) | judged).items():
         adata.obs[column] = values
-    adata.uns.pop(f"{key}_candidate_colors", None)
+    # scanpy refuses to plot with a dendrogram of labels that are gone.
+    for stale in (f"{key}_candidate_colors", *(f"dendrogram_{column}" for column in labels)):
+        adata.uns.pop(stale, None)
     adata.obsm.update(obsm)
     adata.uns.update(uns | {key: {"params": params}})
-    # scanpy refuses to plot with a dendrogram of labels that are gone.
-    for column, values in labels.items():
-        drawn = adata.uns.get(f"dendrogram_{column}", {}).get("categories_ordered")
-        if drawn is not None and set(drawn) != set(values.categories):
-            del adata.uns[f"dendrogram_{column}"]
 
 
 def _annotation(

@@ -14,7 +14,7 @@ from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples
-from scvi_cplmix._taxonomy.catalogue import NO_TYPE
+from scvi_cplmix._taxonomy.levels import NO_TYPE
 
 CELLS_PER_TYPE = 2000
 MIN_SIGNAL = 1.2

@@ -11,7 +11,7 @@ from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted, with_evidence
 from scvi_cplmix._seeding import seeded
-from scvi_cplmix._taxonomy.catalogue import NO_TYPE, Level
+from scvi_cplmix._taxonomy.levels import NO_TYPE, Level
 
 CELLS_PER_VOTE = 512
 

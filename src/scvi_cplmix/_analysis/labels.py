@@ -11,7 +11,8 @@ from scvi_cplmix._discovery.labels import unit_rows
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._taxonomy.catalogue import NO_TYPE, Catalogue, Level
+from scvi_cplmix._taxonomy.catalogue import Catalogue
+from scvi_cplmix._taxonomy.levels import NO_TYPE, Level
 
 
 def assignments(

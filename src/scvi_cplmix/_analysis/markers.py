@@ -9,7 +9,7 @@ from scvi_cplmix._config import whole_number
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError
-from scvi_cplmix._taxonomy.catalogue import Level
+from scvi_cplmix._taxonomy.levels import Level
 
 
 def markers(

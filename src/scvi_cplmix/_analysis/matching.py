@@ -19,7 +19,7 @@ from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._graph.prior import PairwiseStatePrior, expected_distance
 from scvi_cplmix._messages import InputError
-from scvi_cplmix._taxonomy.catalogue import NO_TYPE
+from scvi_cplmix._taxonomy.levels import NO_TYPE
 
 PAIRS_PER_CHUNK = 2**16
 SHORTLIST = 200
@@ -81,17 +81,16 @@ def _nearest_of_type(cells: _Posterior, rows: Tensor, n_listed: int) -> Tensor:
 
 def _posterior(fitted: Fitted, reader: CellReader) -> _Posterior:
     state_features = None
-    types, moments = states.posterior(fitted, reader, None)
+    leaves, moments = states.posterior(fitted, reader, None)
+    moments = states.comparable(fitted, leaves, moments)
     if isinstance(fitted.network.graph_prior, PairwiseStatePrior):
         state_features = torch.from_numpy(
             per_cell(fitted, reader, None, lambda c: [c.state_features])[1][0]
         )
     # Linked states can differ by less than float32 resolves beside their variance.
     mean, scale = torch.from_numpy(np.nan_to_num(moments)).double().unbind(-1)
-    names = reader.dataset.names
-    return _Posterior(
-        names, torch.from_numpy(states.state_spaces(fitted, types)), mean, scale, state_features
-    )
+    types = torch.from_numpy(fitted.types.default.of_cells(leaves))
+    return _Posterior(reader.dataset.names, types, mean, scale, state_features)
 
 
 def _distances(fitted: Fitted, cells: _Posterior, first: Tensor, second: Tensor) -> Tensor:

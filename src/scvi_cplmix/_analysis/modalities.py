@@ -19,7 +19,7 @@ from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Companion
 from scvi_cplmix._messages import InputError
-from scvi_cplmix._taxonomy.catalogue import NO_TYPE, Level
+from scvi_cplmix._taxonomy.levels import NO_TYPE, Level
 from scvi_cplmix._taxonomy.summaries import pooled_axes
 
 DISAGREEMENT = 0.2

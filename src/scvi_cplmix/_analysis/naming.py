@@ -1,29 +1,30 @@
 """Names types after the marker genes that the user knows."""
 
-import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import count
 
 import numpy as np
 import pandas as pd
 
-from scvi_cplmix._analysis import editing, labels
+from scvi_cplmix._analysis import labels
 from scvi_cplmix._analysis.sums import VARIANCE_FLOOR, Sums
 from scvi_cplmix._data.covariates import as_list
 from scvi_cplmix._data.genes import Genes
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples, warn
+from scvi_cplmix._taxonomy import edits
+from scvi_cplmix._taxonomy.tree import Tree
 
 MIN_SCORE = 0.5
 MIN_LEAD = 0.25
-UNNAMED = r"(\d+|.*_\d+)'*"
-"""A type's number, or the name that a split gave it."""
 
 
 def by_markers(
-    fitted: Fitted, reader: CellReader, markers: Mapping[str, Iterable[str] | str]
-) -> tuple[Fitted, pd.DataFrame]:
-    """The model with the clear matches named, and the evidence for every type."""
+    fitted: Fitted, reader: CellReader, markers: Mapping[str, Iterable[str] | str], merge: bool
+) -> tuple[Tree, pd.DataFrame]:
+    """The tree with the clear matches named, and the evidence for every type."""
     level, columns = fitted.types.default, _columns(markers, reader.dataset.genes)
     sums = Sums.of(reader.dataset, labels.types_of(fitted, reader, level), len(level.names))
     strength = _strength(sums)
@@ -36,7 +37,8 @@ def by_markers(
         np.array([*columns, ""], object),
     )
     score, runner_up_score = np.sort(scores, 1)[:, :-3:-1].T
-    is_free = np.array([re.fullmatch(UNNAMED, name) is not None for name in level.names])
+    tree = fitted.types.tree
+    is_free = ~np.array([tree.is_named(node) for node in level.nodes])
     symbols = reader.dataset.genes.symbols
     evidence = pd.DataFrame(
         {
@@ -52,9 +54,28 @@ def by_markers(
         },
         pd.Index(level.names, name="type"),
     )
-    return editing.renamed(
-        fitted, evidence.loc[evidence["named"], "best_match"].to_dict()
-    ), evidence
+    matches = evidence["best_match"].set_axis(level.nodes)[evidence["named"].to_numpy()].to_dict()
+    return edits.renamed(tree, matches if merge else _kept_apart(tree, matches)), evidence
+
+
+def _kept_apart(tree: Tree, matches: dict[str, str]) -> dict[str, str]:
+    """Types that would share a name get numbers after it. A node of just those gets the name."""
+    taken = {tree.names[node] for node in tree.types} | set(tree.given.values())
+    names = {}
+    for name, n_types in Counter(matches.values()).items():
+        nodes = [node for node, match in matches.items() if match == name]
+        rivals = [node for node in tree.rows if tree.names[node] == name]
+        if n_types == 1 and all(tree.are_nested(nodes[0], rival) for rival in rivals):
+            names[nodes[0]] = name
+            continue
+        numbered = (f"{name}_{k}" for k in count())
+        free = (x for x in numbered if x not in taken and x not in matches.values())
+        names |= dict(zip(nodes, free, strict=False))
+        rows = sorted(row for node in nodes for row in tree.rows[node])
+        common = [above for above in tree.lineage(nodes[0]) if tree.rows[above] == rows]
+        if common and not rivals and not tree.is_named(common[-1]):
+            names[common[-1]] = name
+    return names
 
 
 def _strength(sums: Sums) -> np.ndarray:

@@ -12,7 +12,7 @@ from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import warn
-from scvi_cplmix._taxonomy.catalogue import NO_TYPE
+from scvi_cplmix._taxonomy.levels import NO_TYPE
 
 
 def per_chunk(

@@ -3,31 +3,26 @@
 import numpy as np
 import pandas as pd
 
-from scvi_cplmix._analysis import copies, flags, labels, modalities
+from scvi_cplmix._analysis import connectivity, copies, flags, labels, modalities
 from scvi_cplmix._analysis.sums import Sums
-from scvi_cplmix._discovery.gaps import GAP_BELOW, SOFTENING, bridge_densities, softened
 from scvi_cplmix._discovery.labels import cross_table
-from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
-from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._taxonomy.catalogue import LEVELS, NO_TYPE, joined
+from scvi_cplmix._taxonomy.levels import NO_TYPE, Level
 
-N_PARTING_GENES = 5
-MIN_SAMPLED = 100
+N_NAMES_LISTED = 3
 
 
-def type_report(fitted: Fitted, reader: CellReader, level_name: str) -> pd.DataFrame:
+def type_report(fitted: Fitted, reader: CellReader, level: Level) -> pd.DataFrame:
     """One row for each type."""
-    level = fitted.types.level(level_name)
-    names, summaries = level.names, fitted.types.summaries
+    names = level.names
     groups, nearest = (
         labels.types_of(fitted, reader, level),
         labels.nearest_types(fitted.types, level),
     )
     sums = Sums.of(reader.dataset, groups, len(names))
     genes, batches = reader.dataset.genes, reader.layout.batches
-    rows, sample = reader.collect(_sample_with_all_types(reader, groups))
+    rows, sample = reader.collect(connectivity.sample_rows(reader, groups))
     totals, n_genes = np.hstack(
         [(c.sum(1), np.diff(c.indptr)) for _, c in reader.dataset.all_genes(rows)]
     )
@@ -37,24 +32,22 @@ def type_report(fitted: Fitted, reader: CellReader, level_name: str) -> pd.DataF
     )
     by_type = measured.groupby(groups[rows])
     depth, detected = by_type[["depth", "genes"]].median().reindex(range(len(names))).to_numpy().T
-    bridges = _bridges(fitted, sample, groups[rows], nearest)
+    points = connectivity.Points.of(fitted, sample)
+    of_pairs = connectivity.between_groups(fitted, points, groups[rows], level, nearest_only=True)
+    own = np.arange(len(names))
+    bridges = np.where(nearest == own, np.nan, of_pairs[own, nearest])
     codes = np.zeros_like(groups) if batches is None else batches.codes.astype(int)
     by_batch = cross_table(groups[groups >= 0], codes[groups >= 0], (len(names), codes.max() + 1))
     parents = flags.doublet_parents(sums, depth)
-    above = np.argsort(
-        -sums.effect_size(others := sums.take(nearest)) * sums.specificity(others), 1
-    )[:, :N_PARTING_GENES]
     report = pd.DataFrame(
         {
             "n_cells": sums.n_cells[:, 0],
-            "stability": level.means(fitted.types.stability, summaries.sizes)[
-                :, LEVELS.index(level_name)
-            ].numpy(),
+            "stability": fitted.types.stability(level.nodes),
             "agreement": by_type["agreement"].mean().reindex(range(len(names))).to_numpy(),
             "nearest_type": [names[k] for k in nearest],
-            "separation": np.select([bridges < GAP_BELOW, bridges >= 0], ["gap", "gradient"], ""),
+            "separation": connectivity.separation(bridges),
             "bridge_density": bridges,
-            "parting_genes": [", ".join(map(str, genes.symbols[best])) for best in above],
+            "parting_genes": sums.genes_above(sums.take(nearest), genes),
             "largest_batch_share": by_batch.max(1) / by_batch.sum(1).clip(1),
             "median_depth": depth,
             "median_genes": detected,
@@ -81,7 +74,7 @@ def type_report(fitted: Fitted, reader: CellReader, level_name: str) -> pd.DataF
 def consensus(fitted: Fitted, reader: CellReader) -> pd.DataFrame:
     """How one arm's types fall among another's."""
     level = fitted.types.default
-    rows = _sample_with_all_types(reader, labels.types_of(fitted, reader, level))
+    rows = connectivity.sample_rows(reader, labels.types_of(fitted, reader, level))
     votes = copies.votes(fitted, reader.collect(rows)[1], level, pooled=True)
     size = len(level.names) + 1
     table = cross_table(votes.numpy() + 1, votes.roll(1, -1).numpy() + 1, (size, size))[1:, 1:]
@@ -96,28 +89,15 @@ def merge_scores(fitted: Fitted) -> pd.DataFrame:
     if settings.n_types is not None:
         merged = n_left >= settings.n_types
     types, joins = fitted.types, []
-    name_of = dict(zip(types.categories.tolist(), types.leaf_names, strict=True))
+    of_leaves = zip(types.categories.tolist(), types.default.of_leaf.tolist(), strict=True)
+    name_of = {category: types.names[k] for category, k in of_leaves if k != NO_TYPE}
     for sides in fitted.progress.merge_sides or [[[], []]] * len(scores):
         names = [list(dict.fromkeys(name_of[k] for k in side if k in name_of)) for side in sides]
-        joins.append(" | ".join(map(joined, names)) if all(names) and names[0] != names[1] else "")
+        joins.append(" | ".join(map(_listed, names)) if all(names) and names[0] != names[1] else "")
     return pd.DataFrame({"score": scores, "merged": merged, "joins": joins}, n_left)
 
 
-def _sample_with_all_types(reader: CellReader, groups: np.ndarray) -> np.ndarray:
-    types = pd.Series(groups)[reader.dataset.distinct_rows]
-    return np.union1d(reader.training_rows(), types.groupby(types).head(MIN_SAMPLED).index)
-
-
-def _bridges(fitted: Fitted, cells: Cells, groups: np.ndarray, nearest: np.ndarray) -> np.ndarray:
-    kept, own = groups != NO_TYPE, np.arange(len(nearest))
-    sizes = np.bincount(groups[kept], minlength=len(own))
-    measurable = (nearest != own) & (np.minimum(sizes, sizes[nearest]) > 1)
-    if not measurable.any():
-        return np.full(len(own), np.nan)
-    wanted = (nearest[:, None] == own) & measurable[:, None]
-    # Without the scores of older formats, which were fitted to these cells and widen every gap.
-    components = cells.type_features[:, : cells.state_features.shape[1]]
-    # Codes have little noise, so near unit length the cells of a gradient pile up at its ends.
-    softening = 3 * SOFTENING if isinstance(fitted.projection, CountModel) else SOFTENING
-    table = bridge_densities(softened(components, softening)[kept], groups[kept], wanted)
-    return np.where(measurable, table[own, nearest], np.nan)
+def _listed(names: list[str]) -> str:
+    n_more = len(names) - N_NAMES_LISTED
+    listed = "+".join(names[:N_NAMES_LISTED])
+    return f"{listed} and {n_more} more" if n_more > 0 else listed

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -14,7 +15,7 @@ from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._graph.pooling import pooled_states
 from scvi_cplmix._graph.prior import StatePrior
-from scvi_cplmix._taxonomy.catalogue import NO_TYPE
+from scvi_cplmix._taxonomy.levels import NO_TYPE
 from scvi_cplmix._taxonomy.summaries import StateAxes
 
 CELLS_PER_BLOCK = 50_000
@@ -51,7 +52,7 @@ def pooled(
         is_shared = prior.is_shared.cpu()[fitted.types.categories].numpy()[leaves]
         np.copyto(
             own,
-            pooled_states(own, state_spaces(fitted, leaves), reader.layout.graph),
+            pooled_states(own, _state_spaces(fitted, leaves), reader.layout.graph),
             where=is_shared,
         )
     return posterior
@@ -61,7 +62,7 @@ def _is_pooled(fitted: Fitted, reader: CellReader) -> bool:
     return reader.layout.graph is not None and isinstance(fitted.network.graph_prior, StatePrior)
 
 
-def state_spaces(fitted: Fitted, leaves: np.ndarray) -> np.ndarray:
+def _state_spaces(fitted: Fitted, leaves: np.ndarray) -> np.ndarray:
     """A number that cells share if their states can be compared, or `NO_TYPE`."""
     catalogue = fitted.types
     pairs = torch.stack([catalogue.categories, catalogue.default.of_leaf], 1)
@@ -77,6 +78,24 @@ def positions(fitted: Fitted, leaves: np.ndarray, posterior: np.ndarray) -> np.n
         decoded = fitted.mixture.decode(categories, torch.from_numpy(posterior[rows, :, 0]))
         positions[rows] = axes.positions(decoded).numpy()
     return positions
+
+
+def comparable(fitted: Fitted, leaves: np.ndarray, posterior: np.ndarray) -> np.ndarray:
+    """The posterior, with that of a type that joins several categories moved onto its own axes."""
+    types = fitted.types
+    groups = types.default.of_cells(leaves)
+    spaces = pd.Series(_state_spaces(fitted, leaves)).groupby(groups).transform("nunique")
+    joined = np.where(spaces > 1, leaves, NO_TYPE)
+    if (joined == NO_TYPE).all():
+        return posterior
+    mean = positions(fitted, joined, posterior)
+    variance = np.zeros_like(mean)
+    for axis in range(posterior.shape[1]):
+        moved = posterior.copy()
+        moved[:, axis, 0] += posterior[:, axis, 1]
+        variance += (positions(fitted, joined, moved) - mean) ** 2
+    on_own_axes = np.stack([mean, np.sqrt(variance)], -1)
+    return np.where((joined == NO_TYPE)[:, None, None], posterior, on_own_axes)
 
 
 def axes_of(fitted: Fitted, group: int) -> StateAxes:

@@ -7,10 +7,12 @@ import numpy as np
 from scipy import sparse
 
 from scvi_cplmix._data.dataset import Dataset
+from scvi_cplmix._data.genes import Genes
 from scvi_cplmix._discovery.labels import one_hot
 
 TARGET_DEPTH = 1e4
 VARIANCE_FLOOR = 0.01
+N_PARTING_GENES = 5
 
 
 def log_normalised(counts: sparse.csr_array) -> sparse.csr_array:
@@ -47,16 +49,30 @@ class Sums(NamedTuple):
         """From chunks of rows, with their values as measured and as they are compared."""
         totals = np.zeros((4, n_groups, n_columns))
         for rows, counts, logged in chunks:
-            membership = one_hot(groups[rows], n_groups).astype(float)
+            present, places = np.unique(groups[rows], return_inverse=True)
+            membership = one_hot(places).astype(float)
             for total, values in zip(
                 totals, (counts, logged, logged.power(2), counts > 0), strict=True
             ):
-                total += (membership @ values).toarray()
+                total[present] += (membership @ values).toarray()
         return cls(np.bincount(groups[groups >= 0], minlength=n_groups)[:, None], *totals)
 
     def take(self, groups: np.ndarray) -> "Sums":
         """The sums of some groups."""
         return Sums(*(table[groups] for table in self))
+
+    def pooled(self, groups: list[int]) -> "Sums":
+        """Some groups as one."""
+        return Sums(*(table[groups].sum(0, keepdims=True) for table in self))
+
+    def genes_above(self, other: "Sums", genes: Genes) -> list[str]:
+        """For each group, the few genes that are most clearly higher than in the `other`."""
+        scores = self.effect_size(other) * self.specificity(other)
+        best = np.argsort(-scores, 1, kind="stable")[:, :N_PARTING_GENES]
+        return [
+            ", ".join(map(str, genes.symbols[columns[own[columns] > 0]]))
+            for own, columns in zip(scores, best, strict=True)
+        ]
 
     def rest(self) -> "Sums":
         """For each group, the sums of all others."""

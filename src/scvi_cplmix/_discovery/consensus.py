@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 from scipy.cluster import hierarchy
-from scipy.spatial.distance import squareform
+from scipy.spatial.distance import cdist, squareform
 
 from scvi_cplmix._config import MIN_TYPE_SIZE, TypeRule
 from scvi_cplmix._discovery.evidence import Evidence
@@ -15,6 +15,8 @@ from scvi_cplmix._discovery.merging import joining_scores
 SAME_CLUSTER = 0.3
 """Clusters of different arms are one if their cells overlap by this cosine."""
 SUREST = 5.0
+APART = -1.5
+"""Types with a lower score hardly touch, and a few stray links would decide their order."""
 
 
 class Tree(NamedTuple):
@@ -47,6 +49,16 @@ def cut(distances: np.ndarray, n_groups: int) -> np.ndarray:
     for step, pair in enumerate(linkage(distances)[: max(len(group) - n_groups, 0), :2]):
         group[np.isin(group, pair)] = len(group) + step
     return compact(group)
+
+
+def type_distances(scores: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """How high two types join: their merge score decides if they touch, and else their codes."""
+    return np.exp(-scores.clip(APART, 0)) * cosine_distances(centres)
+
+
+def cosine_distances(centres: np.ndarray) -> np.ndarray:
+    """Between all rows. A row of zeros is like any other."""
+    return np.nan_to_num(cdist(centres, centres, "cosine")).clip(0)
 
 
 def shared_clusters(arms: list[Evidence]) -> np.ndarray:

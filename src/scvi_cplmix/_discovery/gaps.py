@@ -46,13 +46,14 @@ def bridge_densities(features: np.ndarray, labels: np.ndarray, wanted: np.ndarra
     by_cluster = np.split(scores[labels.argsort(kind="stable")], sizes.cumsum()[:-1])
     table = np.zeros(wanted.shape)
     for a, b in zip(*np.nonzero(np.triu(wanted | wanted.T, 1)), strict=True):
-        table[a, b] = table[b, a] = _dip(
+        table[a, b] = table[b, a] = dip(
             *(by_cluster[k][:, b] - by_cluster[k][:, a] for k in (a, b))
         )
     return table
 
 
-def _dip(first: np.ndarray, second: np.ndarray) -> float:
+def dip(first: np.ndarray, second: np.ndarray) -> float:
+    """The bridge density of two groups, from their positions on an axis from one to the other."""
     start, end = (np.partition(side, len(side) // 2)[len(side) // 2] for side in (first, second))
     if end <= start:
         return 1.0

@@ -26,6 +26,11 @@ def compact(labels: np.ndarray) -> np.ndarray:
     return np.unique(labels, return_inverse=True)[1]
 
 
+def members(labels: np.ndarray) -> list[np.ndarray]:
+    """The places of the cells of each label."""
+    return np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1])
+
+
 def unit_rows(rows: np.ndarray) -> np.ndarray:
     """The direction of each row."""
     return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12)

@@ -82,8 +82,3 @@ def leiden(graph: sparse.csr_array, resolution: float) -> np.ndarray:
         "modularity", weights=edges.data.tolist(), resolution=resolution, n_iterations=2
     )
     return np.array(communities.membership)
-
-
-def communities(features: Tensor, resolution: float) -> np.ndarray:
-    """Leiden's clusters of the shared-neighbour graph."""
-    return leiden(shared_neighbour_graph(nearest_neighbours(features)), resolution)

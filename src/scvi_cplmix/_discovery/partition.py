@@ -1,13 +1,16 @@
 """From the arms' evidence to types, with finer leaves below them and a tree above."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from torch import Tensor
 
-from scvi_cplmix._config import TypeRule
-from scvi_cplmix._discovery import consensus, exact
+from scvi_cplmix._config import MAX_FOUND_TYPES, TypeRule
+from scvi_cplmix._discovery import consensus, evidence, exact
 from scvi_cplmix._discovery.consensus import Tree
 from scvi_cplmix._discovery.evidence import Evidence
 from scvi_cplmix._discovery.gaps import softened
@@ -18,8 +21,30 @@ from scvi_cplmix._discovery.labels import (
     drop_small,
 )
 
+SPARE_CLUSTERS = 1.5
 Revision = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From each cell's type and coarse group to its new type."""
+
+
+class Views(NamedTuple):
+    """Some cells, as each arm sees them."""
+
+    features: Tensor
+    of_arms: list[Tensor]
+    """Each arm's own version of the features."""
+    unseen: np.ndarray
+    """Arms by cells: a mask of those that each arm goes without."""
+    candidates: Tensor
+    """The cells among which each arm picks a cell's nearest."""
+    counts: sparse.csr_array | None = None
+    uncorrected: Tensor | None = None
+    """The features with the effects of batches."""
+
+    def evidence(self, rule: TypeRule, n_types: int | None = None) -> list[Evidence]:
+        """What each arm finds by itself."""
+        at_least = math.ceil(SPARE_CLUSTERS * (n_types or 0))
+        own = self.of_arms, self.unseen, self.candidates
+        return evidence.gather(*own, rule, self.counts, self.uncorrected, at_least)
 
 
 @dataclass
@@ -32,7 +57,9 @@ class Partition:
     scores: np.ndarray
     """Leaves by leaves: the score at which they fall together."""
     stability: np.ndarray
-    """For each leaf, how well the arms found its coarse group, its type and itself."""
+    """For each leaf, how well the arms found its type and itself."""
+    arms: list[Tree]
+    """Each arm's own."""
     votes: np.ndarray
     """Arms by cells: the type that each arm's own evidence gives."""
     unseen: np.ndarray
@@ -54,6 +81,22 @@ class Partition:
     def targets(self) -> np.ndarray:
         """Arms by cells: what each arm is trained towards, and -1 for the cells that it lacks."""
         return np.where(self.unseen, -1, self.votes)
+
+
+def propose(
+    views: Views,
+    rule: TypeRule,
+    n_types: int | None = None,
+    max_types: int = MAX_FOUND_TYPES,
+    *,
+    domains: bool = False,
+    revisions: Sequence[Revision] = (),
+) -> Partition:
+    """A split of some cells: of all at the start, or of a branch, a type or a query."""
+    arms = views.evidence(rule, n_types)
+    return decide(
+        arms, views.features, rule, n_types, max_types, domains=domains, revisions=revisions
+    )
 
 
 def decide(
@@ -91,6 +134,18 @@ def decide(
     )
 
 
+def repeats_within(found: Partition, islands: np.ndarray) -> np.ndarray:
+    """:attr:`Partition.repeats`, if each arm were told the island of each type."""
+    of_cells = islands[found.types]
+    cuts = (arm.groups_at(0)[arm.labels] * len(islands) + of_cells for arm in found.arms)
+    return np.mean([_keeps_together(compact(cut), found.types) for cut in cuts], 0)
+
+
+def _keeps_together(groups: np.ndarray, types: np.ndarray) -> np.ndarray:
+    """Whether each cell is of the commonest type in its group."""
+    return cross_table(groups, types).argmax(1)[groups] == types
+
+
 def _described(
     types: np.ndarray,
     tree: Tree,
@@ -114,14 +169,11 @@ def _described(
         np.unique(leaves, return_index=True)[1],
     )
     follows_tree = (cross_table(tree.labels, types) > 0).sum(1).max() == 1
-    levels = tree.groups_at(-rule.step)[tree.labels], types, leaves
-    stability, votes, repeats = np.zeros((len(home), 3)), [], np.zeros(len(types))
+    levels = types, leaves
+    stability, votes, repeats = np.zeros((len(home), len(levels))), [], np.zeros(len(types))
     for arm in own:
         default = arm.groups_at(0) if is_free else arm.groups_of(types.max() + 1)
-        cuts = [
-            groups[arm.labels]
-            for groups in (arm.groups_at(-rule.step), default, arm.groups_at(rule.step))
-        ]
+        cuts = default[arm.labels], arm.groups_at(rule.step)[arm.labels]
         stability += np.column_stack(
             [
                 best_overlaps(ours, theirs)[ours[first]]
@@ -131,7 +183,7 @@ def _described(
         vote = cross_table(arm.labels, types).argmax(1)[arm.labels]
         # Where an arm has no cluster for a type, or no border was found, it takes the consensus.
         votes.append(np.where(np.isin(types, vote) & follows_tree, vote, types))
-        repeats += cross_table(cuts[1], types).argmax(1)[cuts[1]] == types
+        repeats += _keeps_together(cuts[0], types)
     merges = consensus.linkage(-tree.scores.clip(max=consensus.SUREST))
     members = [[int(k)] for k in cross_table(tree.labels, types).argmax(1)]
     for pair in merges[:, :2].astype(int):
@@ -141,6 +193,7 @@ def _described(
         leaves=leaves,
         scores=tree.scores[np.ix_(home, home)].clip(max=consensus.SUREST),
         stability=stability / len(own) if len(own) > 1 else np.full_like(stability, np.nan),
+        arms=own,
         votes=np.stack(votes),
         unseen=unseen,
         repeats=repeats / len(own),

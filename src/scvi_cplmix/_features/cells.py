@@ -20,7 +20,7 @@ class Cells(NamedTuple):
     local: Tensor
     """Positions on the axes that were found inside single types, when the user split them."""
     evidence: Tensor
-    """What other modalities add to the log-odds of each category. Without any it is one column."""
+    """What the gene classifier and other modalities add to each category's log-odds, or a 0."""
 
     @classmethod
     def plain(cls, type_features: Tensor, state_features: Tensor | None = None) -> "Cells":

@@ -8,6 +8,7 @@ from scvi_cplmix._correction.correction import Correction
 from scvi_cplmix._data.covariates import Covariates
 from scvi_cplmix._data.matrix import CELLS_PER_CHUNK
 from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._features.gene_classifier import GeneClassifier
 from scvi_cplmix._features.projection import Projection
 
 
@@ -22,6 +23,7 @@ class Modality(nn.Module):
         super().__init__()
         self.projection, self.covariates = projection, covariates
         self.correction = Correction(covariates, projection.n_features)
+        self.gene_classifier = GeneClassifier()
         self.register_buffer("scale", torch.ones(projection.n_features))
         self.register_buffer("local_axes", torch.zeros(len(projection.mean), 0))
 
@@ -41,20 +43,21 @@ class Modality(nn.Module):
         """Correct the features. `shift` is the effect of batches that training never saw."""
         width = self.projection.n_features
         corrected, with_kept = self.correction(features - shift, design)
-        effects, local = (
-            (features - corrected)[:, : width if self.covariates.keys else 1],
-            features[:, :0],
-        )
-        if self.local_axes.shape[1]:
+        effects = (features - corrected)[:, : width if self.covariates.keys else 1]
+        local = features[:, :0]
+        evidence = torch.zeros(len(counts), 1)
+        has_islands = len(self.gene_classifier.islands) > 0
+        if self.local_axes.shape[1] or has_islands:
             expression = self.corrected_expression(counts, effects, missing)
             local = (expression @ self.local_axes.to(counts)).cpu()
+            evidence = self.gene_classifier.evidence(expression) if has_islands else evidence
         return Cells(
             corrected * self.scale,
             with_kept[:, :width],
             counts.sum(1).log().cpu(),
             effects,
             local,
-            torch.zeros(len(counts), 1),
+            evidence,
         )
 
     def projected(self, type_features: Tensor) -> Tensor:

@@ -36,6 +36,12 @@ class Sample(NamedTuple):
     labels: pd.Categorical | None = None
     """Those that the user gave, if any."""
 
+    def take(self, places: np.ndarray) -> "Sample":
+        """Some of the cells."""
+        labels = None if self.labels is None else self.labels[places]
+        cells = self.cells.take(torch.from_numpy(places))
+        return Sample(self.rows[places], self.counts[places], cells, labels)
+
 
 class CellReader:
     """The features of a dataset's cells. Cells with no counts in the model's genes are left out."""
@@ -124,6 +130,23 @@ class CellReader:
         """Log-normalised expression, less the effects of batches and covariates."""
         return self.rna.corrected_expression(counts, cells.effects, self.missing).cpu()
 
+    def expression_of(self, sample: Sample) -> Tensor:
+        """The :meth:`expression` of a whole sample."""
+        result = torch.empty(sample.counts.shape)
+        for first in range(0, len(result), CELLS_PER_CHUNK):
+            part = slice(first, first + CELLS_PER_CHUNK)
+            counts = dense(sample.counts[part], self.device)
+            result[part] = self.expression(sample.cells.take(part), counts)
+        return result
+
+    def expression_chunks(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
+        """The rows, log depths and :meth:`expression` of the cells, a chunk at a time."""
+        for filled, counts in self.count_chunks(rows):
+            # Only the effects of covariates need the encoders, which would double the time.
+            effects = self._features(filled, counts).effects if self.rna.covariates.keys else counts
+            expression = self.rna.corrected_expression(counts, effects, self.missing)
+            yield filled, counts.sum(1).log().cpu(), expression
+
     def collect(self, rows: np.ndarray) -> Chunk:
         """The cells in the sorted `rows`, all at once."""
         return self._joined(chunk[:2] for chunk in self.chunks(rows))
@@ -133,7 +156,7 @@ class CellReader:
         counts = torch.ones(n_cells, len(self.layout.columns))
         design = sparse.csr_array((n_cells, self.layout.design.known.shape[1]), dtype=np.float32)
         cells = self.rna.cells(counts, self.rna.uncorrected(counts), design)
-        return self._with_evidence(cells, np.zeros(n_cells, int)), counts
+        return self.with_evidence(cells, np.zeros(n_cells, int)), counts
 
     @cached_property
     def unseen_shifts(self) -> Tensor:
@@ -159,7 +182,10 @@ class CellReader:
         design, features = self.layout.design.take(rows), self.rna.uncorrected(counts, self.missing)
         shifts = self.unseen_shifts[design.unseen]
         cells = self.rna.cells(counts, features, design.known, shifts, self.missing)
-        return self._with_evidence(cells, rows)
+        return self.with_evidence(cells, rows)
 
-    def _with_evidence(self, cells: Cells, rows: np.ndarray) -> Cells:
-        return cells if self.evidence is None else cells._replace(evidence=self.evidence[rows])
+    def with_evidence(self, cells: Cells, rows: np.ndarray) -> Cells:
+        """The cells, with what their other modalities say."""
+        if self.evidence is None:
+            return cells
+        return cells._replace(evidence=cells.evidence + self.evidence[rows])

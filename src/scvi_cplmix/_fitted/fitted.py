@@ -22,8 +22,10 @@ from scvi_cplmix._fitted.network import Companion, Network
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._graph.prior import TypePrior
 from scvi_cplmix._messages import InputError
-from scvi_cplmix._nn.mixture import Mixture
-from scvi_cplmix._taxonomy.catalogue import Catalogue, Level
+from scvi_cplmix._nn.mixture import LOG_FLOOR, Mixture
+from scvi_cplmix._taxonomy.catalogue import Catalogue
+from scvi_cplmix._taxonomy.levels import Level
+from scvi_cplmix._taxonomy.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ class Fitted:
         """The same model, marked as a later state of it than any copy that exists."""
         revisions = [*self.progress.revisions, uuid4().hex]
         return replace(self, progress=replace(self.progress, revisions=revisions))
+
+    def with_tree(self, tree: Tree) -> "Fitted":
+        """A later state of the model, whose tree is edited."""
+        return replace(self, catalogue=replace(self.types, tree=tree)).revised()
 
     @property
     def types(self) -> Catalogue:
@@ -164,7 +170,7 @@ class Fitted:
         """:meth:`leaves`, and a table of cells by leaves whose sums are right at this `level`."""
         routing, of_categories = self.types.routing, self.of_categories(cells)
         shortened = routing.towards(level.of_leaf)
-        of_leaves = shortened.probabilities(of_categories, cells, len(self.types.ids))
+        of_leaves = shortened.probabilities(of_categories, cells, self.types.n_leaves)
         return routing.leaves(of_categories, cells), of_leaves
 
     def leaves(self, cells: Cells) -> Tensor:
@@ -178,7 +184,7 @@ class Fitted:
 
     def leaves_without_rna(self, evidence: Tensor) -> Tensor:
         """Cells by leaves. Only RNA parts a category's leaves, so the largest stands in."""
-        types, n_leaves = self.types, len(self.types.ids)
+        types, n_leaves = self.types, self.types.n_leaves
         of_categories = types.routing.weights(
             (evidence + self.mixture.log_prior.detach().cpu()).softmax(1)
         )
@@ -191,8 +197,7 @@ class Fitted:
 
 def with_evidence(probabilities: Tensor, evidence: Tensor) -> Tensor:
     """Probabilities after their log-odds have changed by `evidence`."""
-    return (
-        (probabilities.clamp_min(1e-30).log() + evidence).softmax(-1)
-        if evidence.shape[-1] > 1
-        else probabilities
-    )
+    if evidence.shape[-1] == 1:
+        return probabilities
+    logits = probabilities.clamp_min(1e-30).log_().add_(evidence)
+    return logits.sub_(logits.amax(-1, keepdim=True)).clamp_min_(LOG_FLOOR).softmax(-1)

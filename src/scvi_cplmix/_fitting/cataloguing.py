@@ -5,21 +5,25 @@ from itertools import count
 
 import numpy as np
 import torch
-from scipy.spatial.distance import cdist
 from torch import Tensor
 
+from scvi_cplmix._discovery.consensus import cosine_distances
 from scvi_cplmix._discovery.partition import Partition
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._fitting import calibration
+from scvi_cplmix._fitting import calibration, planting
 from scvi_cplmix._seeding import seeded
-from scvi_cplmix._taxonomy.catalogue import LEVELS, Catalogue
+from scvi_cplmix._taxonomy import growth
+from scvi_cplmix._taxonomy.catalogue import Catalogue
 from scvi_cplmix._taxonomy.routing import UNUSED, Division, Routing, division_features
 from scvi_cplmix._taxonomy.summaries import Summaries
+from scvi_cplmix._taxonomy.tree import Tree
 
 # scanpy cannot rank the genes of a group of one cell.
 MIN_CELLS = 2
-COARSE_COSINE_DISTANCE = 0.7
+MAX_COUNTED = 100_000
+CLASS_COSINE_DISTANCE = 0.7
+"""The height of the classes, among types that no consensus relates."""
 
 
 @seeded(0)
@@ -30,77 +34,76 @@ def catalogued(
 
     Training that goes on has no `partition`, and keeps the types' ids, names and leaves.
     """
-    earlier = fitted.catalogue
-    if (
-        earlier is not None
-        and partition is None
-        and (fitted.settings.recipe.guided or earlier.routing.divisions)
-    ):
-        fitted = replace(fitted, catalogue=_refreshed(fitted, sample))
-        return replace(fitted, catalogue=_counted(fitted, sample, reader))
-    fitted = replace(fitted, catalogue=_new(fitted, sample, partition))
-    catalogue = _numbered_by_size(_counted(fitted, sample, reader))
-    return replace(
-        fitted,
-        catalogue=catalogue if earlier is None or partition else _named_like(catalogue, earlier),
-    )
-
-
-def _new(fitted: Fitted, sample: Sample, partition: Partition | None) -> Catalogue:
-    cells, mixture = sample.cells, fitted.mixture
-    probabilities = fitted.of_categories(cells).clamp_min(1e-30)
-    ones = torch.ones(mixture.arms.n_types)
-    boost = (
-        _boost_to_fill(probabilities)
-        if partition and (fitted.settings.n_types or any(partition.names))
-        else ones
-    )
-    is_used = (probabilities * boost).argmax(1).bincount(minlength=len(ones)) >= MIN_CELLS
-    routing = Routing((is_used.cumsum(0) - 1).where(is_used, UNUSED), boost, ones)
-    categories = is_used.nonzero()[:, 0]
     if partition is not None:
-        routing, categories, origins = _with_leaves(routing, partition, probabilities, sample)
-        routing.temperatures = calibration.temperatures(mixture, cells, partition, routing)
-    summaries = Summaries.of(
-        fitted.network.rna,
-        mixture,
-        cells,
-        sample.counts,
-        routing.leaves(probabilities, cells),
-        categories,
-    )
-    if partition is None:
-        names, stability = [""] * len(categories), np.full((len(categories), len(LEVELS)), np.nan)
-        distances, height = cosine_distances(summaries.centres), COARSE_COSINE_DISTANCE
-    else:
-        names, stability = (
-            [partition.names[k] or "" for k in categories],
-            partition.stability[origins],
-        )
-        distances, height = (
-            torch.from_numpy(np.exp(-partition.scores[np.ix_(origins, origins)])),
-            float(np.exp(fitted.type_rule.step)),
-        )
-        # Far apart, a few stray links would decide the order. Likeness of expression is surer.
-        distances = distances.where(
-            distances < height, height * (1 + cosine_distances(summaries.decoded_centres))
-        )
-    return Catalogue(
-        names,
-        categories.tolist(),
-        [False] * len(names),
-        categories,
-        torch.from_numpy(stability).float(),
-        distances.float(),
-        height,
-        summaries,
-        routing,
-    )
+        return replace(fitted, catalogue=_of_partition(fitted, sample, partition, reader))
+    if _has_settled(fitted):
+        return replace(fitted, catalogue=_refreshed(fitted, sample, reader))
+    return replace(fitted, catalogue=_of_categories(fitted, sample, reader))
 
 
-def cosine_distances(centres: Tensor) -> Tensor:
-    """Heights for types that no consensus relates."""
-    return torch.from_numpy(np.nan_to_num(cdist(centres, centres, "cosine")).clip(0))
+def _has_settled(fitted: Fitted) -> bool:
+    """Unguided arms may take up and give up categories, until the user builds on the tree."""
+    types = fitted.catalogue
+    if types is None:
+        return False
+    tree = types.tree
+    is_edited = tree.joins or any(not tree.nodes[node].is_type for node in tree.given)
+    return bool(fitted.settings.recipe.guided or types.routing.divisions or is_edited)
+
+
+def _of_partition(
+    fitted: Fitted, sample: Sample, partition: Partition, reader: CellReader | None
+) -> Catalogue:
+    probabilities = fitted.of_categories(sample.cells).clamp_min(1e-30)
+    must_fill = bool(fitted.settings.n_types or any(partition.names))
+    routing = _to_categories(probabilities, must_fill)
+    routing, categories, origins = _with_leaves(routing, partition, probabilities, sample)
+    routing.temperatures = calibration.temperatures(
+        fitted.mixture, sample.cells, partition, routing
+    )
+    leaves = routing.leaves(probabilities, sample.cells)
+    summaries = _summaries(fitted, sample, routing, leaves, categories, reader)
+
+    order, types = planting.by_size(categories, summaries.sizes)
+    categories = categories[order]
+    summaries = summaries.take(order)
+    names = [partition.names[k] for k in categories.unique_consecutive()]
+    labels = growth.unused(map(str, range(len(names))), filter(None, names))
+    kept = planting.Leaves(types, origins[order.numpy()], summaries.sizes, summaries.centres)
+    saplings, distances = planting.saplings(partition, kept, 0, labels)
+    tree = growth.planted(saplings, distances, fitted.type_rule.class_height)
+    codes = sample.cells.type_features
+    tree = planting.with_stability(tree, partition, codes, order.argsort()[leaves])
+    given = {node: str(name) for node, name in zip(tree.types, names, strict=True) if name}
+    routing = routing.renumbered(order.argsort())
+    return Catalogue(replace(tree, given=given), categories, summaries, routing)
+
+
+def _of_categories(fitted: Fitted, sample: Sample, reader: CellReader | None) -> Catalogue:
+    """Each category that holds cells is a type and a leaf."""
+    probabilities = fitted.of_categories(sample.cells).clamp_min(1e-30)
+    routing = _to_categories(probabilities, must_fill=False)
+    categories = (routing.entries != UNUSED).nonzero()[:, 0]
+    leaves = routing.leaves(probabilities, sample.cells)
+    summaries = _summaries(fitted, sample, routing, leaves, categories, reader)
+
+    earlier = fitted.catalogue
+    numbers = _numbers(categories, summaries.sizes, earlier)
+    order = numbers.argsort()
+    summaries = summaries.take(order)
+    saplings = [growth.Sapling.plain(k, str(k)) for k in numbers[order].tolist()]
+    distances = cosine_distances(summaries.centres.numpy())
+    tree = growth.planted(saplings, distances, CLASS_COSINE_DISTANCE)
+    if earlier is not None:
+        tree = _named_like(tree, earlier.tree)
+    return Catalogue(tree, categories[order], summaries, routing.renumbered(order.argsort()))
+
+
+def _to_categories(probabilities: Tensor, must_fill: bool) -> Routing:
+    ones = torch.ones(probabilities.shape[1])
+    boost = _boost_to_fill(probabilities) if must_fill else ones
+    is_used = (probabilities * boost).argmax(1).bincount(minlength=len(ones)) >= MIN_CELLS
+    return Routing((is_used.cumsum(0) - 1).where(is_used, UNUSED), boost, ones)
 
 
 def _with_leaves(
@@ -127,66 +130,53 @@ def _with_leaves(
     )
 
 
-def _refreshed(fitted: Fitted, sample: Sample) -> Catalogue:
+def _refreshed(fitted: Fitted, sample: Sample, reader: CellReader | None) -> Catalogue:
     """With new summaries, except of leaves that these cells lack."""
     types = fitted.types
-    new = Summaries.of(
-        fitted.network.rna,
-        fitted.mixture,
-        sample.cells,
-        sample.counts,
-        fitted.leaves(sample.cells),
-        types.categories,
-    )
-    rows = torch.arange(len(types.ids)) + len(types.ids) * (new.sizes >= MIN_CELLS)
+    leaves = fitted.leaves(sample.cells)
+    new = _summaries(fitted, sample, types.routing, leaves, types.categories, reader)
+    is_present = leaves.bincount(minlength=types.n_leaves) >= MIN_CELLS
+    rows = torch.arange(types.n_leaves) + types.n_leaves * is_present
     return replace(types, summaries=types.summaries.followed_by(new).take(rows))
 
 
-def _counted(fitted: Fitted, sample: Sample, reader: CellReader | None) -> Catalogue:
-    """With the sizes in all of the data, if training saw only a sample."""
-    types = fitted.types
+def _summaries(
+    fitted: Fitted,
+    sample: Sample,
+    routing: Routing,
+    leaves: Tensor,
+    categories: Tensor,
+    reader: CellReader | None,
+) -> Summaries:
+    """Of the sample, but with the sizes in all of the data. In an atlas they are estimates."""
+    summaries = Summaries.of(
+        fitted.network.rna, fitted.mixture, sample.cells, sample.counts, leaves, categories
+    )
     if reader is None or reader.dataset.n_cells == len(sample.rows):
-        return types
-    sizes = torch.zeros_like(types.summaries.sizes)
-    for _, cells, _ in reader.chunks(np.arange(reader.dataset.n_cells)):
-        sizes += fitted.leaves(cells).bincount(minlength=len(sizes))
-    return replace(types, summaries=replace(types.summaries, sizes=sizes))
+        return summaries
+    n_cells = reader.dataset.n_cells
+    rows = np.sort(np.random.default_rng(0).permutation(n_cells)[:MAX_COUNTED])
+    counted = torch.zeros_like(summaries.sizes)
+    for _, cells, _ in reader.chunks(rows):
+        found = routing.leaves(fitted.of_categories(cells), cells)
+        counted += found.bincount(minlength=len(counted))
+    return replace(summaries, sizes=summaries.sizes.maximum(counted * n_cells // len(rows)))
 
 
-def _numbered_by_size(catalogue: Catalogue) -> Catalogue:
-    types, sizes = catalogue.categories.unique(return_inverse=True)[1], catalogue.summaries.sizes
-    rank = types.bincount(sizes).argsort(descending=True, stable=True).argsort()[types]
-    order = torch.from_numpy(np.lexsort((-sizes.numpy(), rank.numpy())))
-    ordered, ids = (
-        catalogue.take(order, catalogue.routing.renumbered(order.argsort())),
-        rank[order].tolist(),
-    )
-    taken = set(ordered.leaf_names)
-    names = [
-        name or str(k) + "'" * (str(k) in taken)
-        for name, k in zip(ordered.leaf_names, ids, strict=True)
-    ]
-    return replace(ordered, leaf_names=names, ids=ids)
+def _numbers(categories: Tensor, sizes: Tensor, earlier: Catalogue | None) -> Tensor:
+    """By size at first. Later a category keeps its number, and one that is taken up gets a new."""
+    if earlier is None:
+        return sizes.argsort(descending=True, stable=True).argsort()
+    numbers = [earlier.tree.found[leaf].colour for leaf in earlier.tree.leaves]
+    known = dict(zip(earlier.categories.tolist(), numbers, strict=True))
+    fresh = count(earlier.tree.next_type_number)
+    return torch.tensor([known[k] if k in known else next(fresh) for k in categories.tolist()])
 
 
-def _named_like(catalogue: Catalogue, earlier: Catalogue) -> Catalogue:
-    """With what the user knows each category by. One that has come into use gets a new id."""
-    known = dict(
-        zip(
-            earlier.categories.tolist(),
-            zip(earlier.ids, earlier.leaf_names, earlier.dropped, strict=True),
-            strict=True,
-        )
-    )
-    fresh = count(max(earlier.ids) + 1)
-    rows = [
-        known.get(category) or (k := next(fresh), str(k), False)
-        for category in catalogue.categories.tolist()
-    ]
-    ids, names, dropped = map(list, zip(*rows, strict=True))
-    order = torch.tensor(ids).argsort()
-    named = replace(catalogue, ids=ids, leaf_names=names, dropped=dropped)
-    return named.take(order, named.routing.renumbered(order.argsort()))
+def _named_like(tree: Tree, earlier: Tree) -> Tree:
+    given = {node: name for node, name in earlier.given.items() if node in tree.found}
+    dropped = [node for node in earlier.dropped if node in tree.found]
+    return replace(tree, given=given, dropped=dropped)
 
 
 def _boost_to_fill(probabilities: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from scvi_cplmix._config import COMPONENT_RULE, MIN_CELLS, Settings
 from scvi_cplmix._data.dataset import Layout
 from scvi_cplmix._discovery import evidence, modalities, partition
 from scvi_cplmix._discovery.neighbours import nearest_neighbours
-from scvi_cplmix._discovery.partition import Partition
+from scvi_cplmix._discovery.partition import Partition, Views
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Companion
@@ -35,12 +35,10 @@ class OtherModality(NamedTuple):
     def divide(self, settings: Settings, types: np.ndarray, _: np.ndarray) -> np.ndarray:
         """Let the modality's own arms cut the types that the RNA leaves whole."""
         features = self.everywhere
-        unseen, candidates = (
-            evidence.left_out(len(features), settings.n_arms),
-            nearest_neighbours(features, evidence.N_CANDIDATES),
-        )
-        arms = evidence.gather([features] * len(unseen), unseen, candidates, COMPONENT_RULE, None)
-        own = partition.decide(arms, features, COMPONENT_RULE, None, settings.max_types).types
+        unseen = evidence.left_out(len(features), settings.n_arms)
+        candidates = nearest_neighbours(features, evidence.N_CANDIDATES)
+        views = Views(features, [features] * len(unseen), unseen, candidates)
+        own = partition.propose(views, COMPONENT_RULE, None, settings.max_types).types
         divided = modalities.divided(types, own, features)
         return divided if divided.max() < settings.max_types else types
 

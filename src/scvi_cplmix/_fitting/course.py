@@ -35,7 +35,8 @@ class Course(NamedTuple):
         if schedule.links is not None and isinstance(schedule.graph_prior, StatePrior):
             schedule.graph_prior.judge(fitted.mixture, schedule.links)
         if self.others:
-            cells = cells._replace(evidence=torch.zeros(cells.n_cells, fitted.mixture.arms.n_types))
+            of_genes = cells.evidence.expand(-1, fitted.mixture.arms.n_types)
+            cells = cells._replace(evidence=of_genes.clone())
         for other in self.others:
             companions.conclude(fitted, cells, other, self.partition)
             log_odds = other.companion.log_odds(other.cells)

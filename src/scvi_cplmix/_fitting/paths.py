@@ -1,15 +1,20 @@
 """The two ways to the coupled steps: fitting a new model, and resuming a trained one."""
 
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import torch
 
-from scvi_cplmix._discovery.partition import Partition
-from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._discovery.partition import Partition, repeats_within
+from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitting import companions, sampling, start
+from scvi_cplmix._fitting.companions import OtherModality
 from scvi_cplmix._fitting.course import Course, scheduled
+from scvi_cplmix._fitting.division import Divider
+from scvi_cplmix._fitting.scouting import Chart, scout
 from scvi_cplmix._graph.prior import StatePrior
 from scvi_cplmix._train.options import Options
 
@@ -19,7 +24,7 @@ def fit(fitted: Fitted, reader: CellReader, options: Options) -> Course:
     settings = fitted.settings
     batch_size = options.batch_size or settings.recipe.batch_size
     given = start.known_labels(fitted, reader)
-    offered = sampling.training_rows(reader, given)
+    offered, chart = _offered(fitted, reader, given)
     rows, held_out = options.split(offered, settings.seed)
     further = np.setdiff1d(reader.dataset.distinct_rows, offered)
     fitted = replace(fitted, training_rows=rows, validation_rows=held_out)
@@ -32,7 +37,7 @@ def fit(fitted: Fitted, reader: CellReader, options: Options) -> Course:
         return scheduled(fitted, reader, sample, others, batch_size, None)
 
     neighbours = start.neighbours(reader, sample.cells.type_features)
-    found = start.find_partition(reader, begun, neighbours, settings, fitted.type_rule, others)
+    found, sample = _types(fitted, reader, begun, neighbours, others, chart)
     fitted.progress.merge_scores = found.merge_scores
     fitted.progress.merge_sides = found.merge_sides
     fitted.progress.n_types_wanted = found.n_types_wanted
@@ -47,14 +52,62 @@ def resume(fitted: Fitted, reader: CellReader, options: Options) -> Course:
     """The codes stay as they are, and the arms are drawn to the types that they give now."""
     settings = fitted.settings
     batch_size = options.batch_size or settings.recipe.batch_size
-    rows, held_out = options.split(sampling.training_rows(reader, None), settings.seed)
+    offered = reader.training_rows()
+    if len(offered) < len(reader.dataset.distinct_rows) and fitted.training_rows is not None:
+        offered = np.union1d(fitted.training_rows, fitted.validation_rows)  # it has the rare types
+    rows, held_out = options.split(offered, settings.seed)
     fitted = replace(fitted, training_rows=rows, validation_rows=held_out)
-    sample = start.read(reader, rows)
+    rna_only = copy(reader)
+    rna_only.evidence = None  # the run works out anew what other modalities say
+    sample = start.read(rna_only, rows)
     others = companions.read(fitted, reader.layout, sample.rows, sample.cells)
     targets = None
     if settings.recipe.guided:
-        targets = fitted.of_categories(sample.cells).argmax(1).expand(settings.n_arms, -1)
+        cells = reader.with_evidence(sample.cells, sample.rows)
+        targets = fitted.of_categories(cells).argmax(1).expand(settings.n_arms, -1)
     return scheduled(fitted, reader, sample, others, batch_size, targets)
+
+
+def _offered(
+    fitted: Fitted, reader: CellReader, labels: pd.Categorical | None
+) -> tuple[np.ndarray, Chart | None]:
+    """All distinct cells, or a sample with some of each island and label; and then its chart."""
+    rows = reader.training_rows()
+    distinct = reader.dataset.distinct_rows
+    if len(rows) == len(distinct):
+        return rows, None
+    chart = None
+    if not reader.is_smoothed:
+        chart = scout(reader, fitted.schema, fitted.settings, rows)
+        rows = sampling.with_islands(rows, chart)
+    if labels is not None:
+        return sampling.with_labels(rows, labels, distinct), None
+    return rows, chart
+
+
+def _types(
+    fitted: Fitted,
+    reader: CellReader,
+    begun: start.Start,
+    neighbours: torch.Tensor,
+    others: list[OtherModality],
+    chart: Chart | None,
+) -> tuple[Partition, Sample]:
+    """The arms' partition with any further islands, and the sample as the model now reads it."""
+    settings = fitted.settings
+    sample = begun.sample
+    arguments = reader, begun, neighbours, settings, fitted.type_rule, others
+    if chart is None or settings.n_types is not None:
+        return start.find_partition(*arguments), sample
+    divider = Divider(reader, sample, chart, settings.max_types)
+    found = start.find_partition(*arguments, divider)
+    found.n_types_wanted = max(found.n_types_wanted, divider.n_types_wanted)
+    if divider.classifier is None:
+        return found, sample
+    reader.rna.gene_classifier = divider.classifier
+    # Whether a cell lies on its island is not for the arms to repeat.
+    found.repeats = repeats_within(found, divider.classifier.islands.numpy())
+    return found, sample._replace(cells=reader.cells(sample.rows, sample.counts))
 
 
 def _start_from(found: Partition, course: Course) -> None:

@@ -122,7 +122,9 @@ def _one_thread_pool() -> AbstractContextManager[Any]:
 
 def _report(fitted: Fitted) -> None:
     """Say in words how the run ended."""
-    settings, progress, n_found = fitted.settings, fitted.progress, len(set(fitted.types.ids))
+    settings = fitted.settings
+    progress = fitted.progress
+    n_found = sum(node.is_type for node in fitted.types.tree.found.values())
     if progress.steps_left:
         warn(
             f"Training stopped after {progress.steps_done} of {progress.steps_planned} steps. "

@@ -1,6 +1,5 @@
 """Before the first step: the features, each arm's own evidence, and what the arms agree on."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -15,10 +14,9 @@ from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE, Settings, TypeRule
 from scvi_cplmix._data.known_labels import read_labels
 from scvi_cplmix._discovery import evidence, partition
 from scvi_cplmix._discovery.anchoring import anchor
-from scvi_cplmix._discovery.evidence import Evidence
 from scvi_cplmix._discovery.gaps import lifted
 from scvi_cplmix._discovery.neighbours import nearest_neighbours
-from scvi_cplmix._discovery.partition import Partition, Revision
+from scvi_cplmix._discovery.partition import Partition, Revision, Views
 from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.modality import Modality
 from scvi_cplmix._features.reader import CellReader, Sample
@@ -30,8 +28,6 @@ from scvi_cplmix._fitting.offsets import fit_offsets
 from scvi_cplmix._messages import InputError, examples, warn
 from scvi_cplmix._train import counts as learning
 from scvi_cplmix._train.counts import Lessons
-
-SPARE_CLUSTERS = 1.5
 
 
 def known_labels(fitted: Fitted, reader: CellReader) -> pd.Categorical | None:
@@ -132,26 +128,20 @@ def neighbours(reader: CellReader, features: Tensor) -> Tensor:
     return nearest_neighbours(points.to(reader.device), evidence.N_CANDIDATES)
 
 
-def arms_evidence(
-    reader: CellReader,
-    begun: Start,
-    candidates: Tensor,
-    rule: TypeRule,
-    n_types: int | None,
-    beside: Sequence[Tensor] = (),
-) -> list[Evidence]:
-    """What each arm finds in its own cells and codes, and in any features `beside` them."""
+def views(
+    reader: CellReader, begun: Start, candidates: Tensor, beside: Sequence[Tensor] = ()
+) -> Views:
+    """Each arm's own cells and codes, with any features `beside` them."""
     sample, unseen, own_parts = begun
-    cells, at_least = sample.cells, math.ceil(SPARE_CLUSTERS * (n_types or 0))
+    codes = sample.cells.type_features
+    features = torch.cat([codes, *beside], 1)
     if own_parts is None:
-        views = [cells.type_features] * len(unseen)
-        return evidence.gather(views, unseen, candidates, rule, None, None, at_least)
-    views = [lifted(torch.cat([cells.type_features + own, *beside], 1)) for own in own_parts]
+        return Views(features, [codes] * len(unseen), unseen, candidates)
+    of_arms = [lifted(torch.cat([codes + own, *beside], 1)) for own in own_parts]
     uncorrected = None
     if reader.rna.covariates.levels:
-        with_effects = cells.type_features + cells.effects
-        uncorrected = lifted(torch.cat([with_effects, *beside], 1))
-    return evidence.gather(views, unseen, candidates, rule, sample.counts, uncorrected, at_least)
+        uncorrected = lifted(torch.cat([codes + sample.cells.effects, *beside], 1))
+    return Views(features, of_arms, unseen, candidates, sample.counts, uncorrected)
 
 
 def find_partition(
@@ -161,8 +151,9 @@ def find_partition(
     settings: Settings,
     rule: TypeRule,
     others: Sequence[OtherModality] = (),
+    by_islands: Revision | None = None,
 ) -> Partition:
-    """What the arms agree on, revised by other modalities and then by the user's labels."""
+    """What the arms agree on, revised by other modalities, and then by islands or known labels."""
     sample = begun.sample
     earning = [other for other in others if other.shared.shape[1]]
     features = torch.cat(
@@ -170,18 +161,18 @@ def find_partition(
     )
     if earning:
         candidates = neighbours(reader, features)
-    arms = arms_evidence(reader, begun, candidates, rule, settings.n_types, beside)
     revisions: list[Revision] = [
         partial(other.divide, settings) for other in earning if settings.n_types is None
     ]
+    if by_islands is not None:
+        revisions.append(by_islands)
     if sample.labels is not None:
         given = sample.labels.codes.astype(int)
         revisions.append(
             partial(anchor, given=given, features=features, neighbours=candidates.cpu())
         )
-    found = partition.decide(
-        arms,
-        features,
+    found = partition.propose(
+        views(reader, begun, candidates, beside),
         rule,
         settings.n_types,
         settings.max_types,

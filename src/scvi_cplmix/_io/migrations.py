@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from scvi_cplmix._features.gene_classifier import GeneClassifier
+from scvi_cplmix._io import leaf_table
+
 Weights = dict[str, Tensor]
 FORMAT_1_THRESHOLD = 1.35
 PER_TYPE = r"mixture\.arms\.(state_weight|state_bias|log_state_scale|centre|loadings|log_noise)"
@@ -95,6 +98,7 @@ def _from_2(weights: Weights, saved: dict[str, Any]) -> None:
     scores, usual = weights.pop("rna.scores.weights"), weights.pop("rna.scores.usual")
     if "rna.projection.components" in weights:
         weights |= {"rna.projection.score_weights": scores, "rna.projection.usual": usual}
+    weights |= GeneClassifier().state_dict(prefix="rna.gene_classifier.")
     saved["data_file_"] = "adata.h5ad" if saved.pop("has_data_") else None
     saved["settings_"]["recipe"]["type_rule"] = None
     saved["rows_"] = [None, None]
@@ -103,6 +107,8 @@ def _from_2(weights: Weights, saved: dict[str, Any]) -> None:
     types, progress = saved["catalogue_"] or {}, saved["progress_"]
     outcome = types.get("leaf_names"), types.get("dropped"), progress["steps_done"]
     progress["revisions"] = [sha256(repr(outcome).encode()).hexdigest()]
+    if types:
+        leaf_table.to_tree(types)
 
 
 STEPS = [_from_1, _from_2]

@@ -14,6 +14,8 @@ from scvi_cplmix._nn.augmenter import Augmenter
 from scvi_cplmix._nn.coupling import COUPLINGS, arm_pairs
 
 CELLS_PER_CHUNK = 2048
+LOGITS_PER_CHUNK = 2**18
+"""Of one arm. With many types, larger chunks would not fit in the cache."""
 LOG_FLOOR = -70
 """Smaller probabilities come near the end of normal floats, where a CPU is slow."""
 N_VOTES = 16
@@ -130,8 +132,11 @@ class Mixture(nn.Module):
 
     def type_probabilities(self, cells: Cells) -> Tensor:
         """q(c|x) averaged over the arms, ``(n_cells, n_types)``."""
+        at_once = min(LOGITS_PER_CHUNK // self.arms.n_types + 1, CELLS_PER_CHUNK)
         return self.in_chunks(
-            lambda part: self._probabilities(part.type_features, part).mean(0), cells
+            lambda part: self._probabilities(part.type_features, part).mean(0),
+            cells,
+            at_once=at_once,
         )
 
     def types(self, cells: Cells) -> Tensor:

@@ -17,7 +17,8 @@ from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import examples, logger
 from scvi_cplmix._query import unknown
 from scvi_cplmix._seeding import seeded
-from scvi_cplmix._taxonomy.catalogue import NO_TYPE, distinct
+from scvi_cplmix._taxonomy import growth
+from scvi_cplmix._taxonomy.levels import NO_TYPE
 from scvi_cplmix._taxonomy.routing import Division
 from scvi_cplmix._taxonomy.summaries import Summaries
 
@@ -56,10 +57,8 @@ def adapt(reference: Fitted, reader: CellReader) -> Fitted:
                 fitted.types.categories[-1:],
                 reader.missing,
             )
-            known = fitted.types.summaries.take(torch.arange(len(fitted.types.ids) - 1))
-            fitted = replace(
-                fitted, catalogue=replace(fitted.types, summaries=known.followed_by(new))
-            )
+            summaries = fitted.types.summaries.followed_by(new)
+            fitted = replace(fitted, catalogue=replace(fitted.types, summaries=summaries))
     added = fitted.types.names[len(reference.types.names) :]
     logger.info(
         "These are not the cells that the model was trained on, so its types stay as they are. "
@@ -75,7 +74,8 @@ def adapt(reference: Fitted, reader: CellReader) -> Fitted:
 def _with_type(fitted: Fitted, expression: Tensor, sources: Tensor) -> Fitted:
     """With a new leaf, and a way to it from each leaf that its cells fall in now."""
     types, rna, mean = fitted.types, fitted.network.rna, expression.mean(0)
-    new, parent = len(types.ids), sources.mode().values
+    new = types.n_leaves
+    parent = int(sources.mode().values)
     routing = replace(types.routing, divisions=list(types.routing.divisions))
     is_clear = expression.var(0) * 9 / len(expression)
     for source in sources.unique():
@@ -89,20 +89,10 @@ def _with_type(fitted: Fitted, expression: Tensor, sources: Tensor) -> Fitted:
             torch.stack([torch.zeros(()), -SHARPNESS * (known @ axis + BORDER)]),
         )
         routing.divisions.append(Division(source[None], torch.tensor([source, new]), weight, bias))
-    grown, new_id = (
-        types.take(torch.cat([torch.arange(new), parent[None]]), routing),
-        max(types.ids) + 1,
-    )
-    # Just above the coarse level, so that the reference's coarse groups stay as they are too.
-    grown.distances[new] = grown.distances[:, new] = grown.distances[new].clamp_min(
-        1.01 * types.coarse_height
-    )
-    grown.stability[new] = torch.nan
-    name = distinct([*dict.fromkeys(types.leaf_names), str(new_id)])[-1]
-    return replace(
-        fitted,
-        catalogue=replace(grown, leaf_names=[*types.leaf_names, name], ids=[*types.ids, new_id]),
-    )
+    tree = growth.with_new_class(types.tree, parent)
+    categories = torch.cat([types.categories, types.categories[[parent]]])
+    grown = replace(types, tree=tree, categories=categories, routing=routing)
+    return replace(fitted, catalogue=grown)
 
 
 def _with_batches(fitted: Fitted, reader: CellReader) -> Fitted:

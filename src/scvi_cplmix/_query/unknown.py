@@ -14,19 +14,17 @@ from torch import Tensor
 from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE
 from scvi_cplmix._discovery.consensus import linkage
 from scvi_cplmix._discovery.discriminant import direction, linear_discriminant
-from scvi_cplmix._discovery.labels import drop_small
-from scvi_cplmix._discovery.local import balanced, local_axes
-from scvi_cplmix._discovery.neighbours import communities
+from scvi_cplmix._discovery.local import look_again
+from scvi_cplmix._discovery.partition import propose
 from scvi_cplmix._features.cells import Cells, group_means
 from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._query.depth import lost_to_depth
 from scvi_cplmix._seeding import seeded
-from scvi_cplmix._taxonomy.catalogue import NO_TYPE
+from scvi_cplmix._taxonomy.levels import NO_TYPE
 
 MAX_CELLS = 10_000
-RESOLUTION = 2.0
 N_MARKERS = 10
 VARIANCE_FLOOR = 0.1
 UNKNOWN_ABOVE = 1.85
@@ -83,13 +81,10 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample, expression: Tensor)
             torch.zeros(1),
             torch.tensor([NO_TYPE]),
         )
-    axes = local_axes(counts, expression)
-    features = balanced(cells.type_features, local := expression @ axes)
-    clusters = torch.from_numpy(
-        drop_small(communities(features.to(reader.device), RESOLUTION), features.numpy())
-    )
+    axes, positions, views = look_again(counts, expression, cells.type_features, n_arms=1)
+    clusters = torch.from_numpy(propose(views, fitted.type_rule).leaves)
     n_clusters = int(clusters.max()) + 1
-    weight, bias = linear_discriminant(_features(cells, local), clusters, n_clusters, 0.3)
+    weight, bias = linear_discriminant(_features(cells, positions), clusters, n_clusters, 0.3)
     populations = _grouped(expression, clusters)
     leaves = fitted.leaves(cells)
     deepened = lost_to_depth(fitted, leaves, cells.log_depth).add_(expression)

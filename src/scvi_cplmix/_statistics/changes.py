@@ -12,7 +12,7 @@ from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, warn
 from scvi_cplmix._statistics import samples
 from scvi_cplmix._statistics.samples import Samples
-from scvi_cplmix._taxonomy.catalogue import NO_TYPE
+from scvi_cplmix._taxonomy.levels import NO_TYPE, LevelKey
 
 N_LEADING_GENES = 5
 
@@ -21,7 +21,7 @@ def abundance(
     fitted: Fitted,
     reader: CellReader,
     groupby: str,
-    level: str,
+    level: LevelKey,
     paired_by: str | None,
     reference: object,
 ) -> pd.DataFrame:
@@ -54,7 +54,7 @@ def state(
     fitted: Fitted,
     reader: CellReader,
     groupby: str,
-    level: str,
+    level: LevelKey,
     paired_by: str | None,
     reference: object,
 ) -> pd.DataFrame:
@@ -72,7 +72,8 @@ def state(
             f"`state_covariate_keys={groupby!r}`, which keeps the types whole and the response "
             "in the state."
         )
-    units, fitted = _units(fitted, reader, groupby, paired_by, reference), _at_level(fitted, level)
+    units = _units(fitted, reader, groupby, paired_by, reference)
+    fitted = replace(fitted, catalogue=fitted.types.at(level))
     leaves, posterior = states.posterior(fitted, reader, None)
     types, positions = (
         fitted.types.default.of_cells(leaves),
@@ -108,14 +109,6 @@ def _units(
     groups = samples.groups_of(reader.dataset, groupby, reference)
     samples.warn_if_batch_is_group(reader.dataset, fitted.schema, groups, groupby)
     return Samples.of(reader.dataset, fitted.schema.sample_key, groups, paired_by)
-
-
-def _at_level(fitted: Fitted, level: str) -> Fitted:
-    """The model whose types are the groups of one level."""
-    cut = fitted.types.level(level)
-    return replace(
-        fitted, catalogue=replace(fitted.types, leaf_names=[cut.names[k] for k in cut.of_leaf])
-    )
 
 
 def _leading_genes(

@@ -12,7 +12,7 @@ from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples, warn
 from scvi_cplmix._statistics import samples
 from scvi_cplmix._statistics.samples import Samples
-from scvi_cplmix._taxonomy.catalogue import Level
+from scvi_cplmix._taxonomy.levels import Level
 
 MIN_COUNTS = 10
 

@@ -1,0 +1,105 @@
+"""Whether a gap or a gradient lies between groups of cells."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from scvi_cplmix._analysis import labels
+from scvi_cplmix._discovery import gaps
+from scvi_cplmix._discovery.labels import cross_table, members
+from scvi_cplmix._discovery.neighbours import nearest_neighbours
+from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._fitted.count_model import CountModel
+from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._taxonomy.levels import NO_TYPE, Level
+
+MIN_SAMPLED = 100
+
+
+class Points(NamedTuple):
+    """Cells, in the features in which gaps are sought."""
+
+    features: np.ndarray
+    neighbours: np.ndarray
+    evidence: np.ndarray
+
+    @classmethod
+    def of(cls, fitted: Fitted, cells: Cells) -> "Points":
+        """From the cells' codes."""
+        # Without the scores of older formats, which were fitted to these cells and widen every gap.
+        codes = cells.type_features[:, : cells.state_features.shape[1]]
+        # Codes have little noise, so near unit length the cells of a gradient pile up at its ends.
+        softening = gaps.SOFTENING * (3 if isinstance(fitted.projection, CountModel) else 1)
+        if len(codes) < 2:
+            return cls(codes.numpy(), np.zeros((len(codes), 0), int), cells.evidence.numpy())
+        neighbours = nearest_neighbours(gaps.lifted(codes))
+        return cls(gaps.softened(codes, softening), neighbours.numpy(), cells.evidence.numpy())
+
+    def touching(self, groups: np.ndarray, n_groups: int) -> np.ndarray:
+        """A mask of the pairs of groups that hold neighbours. No gradient joins any others."""
+        size = n_groups + 1
+        links = cross_table(groups[:, None] + 1, groups[self.neighbours] + 1, (size, size))
+        return (links + links.T)[1:, 1:] > 0
+
+    def lead(self, places: np.ndarray, first: Tensor, second: Tensor) -> np.ndarray:
+        """For some cells, the evidence for the best of some categories over that of others."""
+        ours, theirs = (self.evidence[np.ix_(places, side.numpy())] for side in (first, second))
+        return ours.max(1) - theirs.max(1)
+
+    def bridges(self, groups: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        """The bridge densities of the `wanted` pairs, and 0 for others. NaN for a lone cell."""
+        kept = groups != NO_TYPE
+        has_cells = np.bincount(groups[kept], minlength=len(wanted)) > 1
+        measurable = np.outer(has_cells, has_cells)
+        wanted = wanted & measurable & ~np.eye(len(wanted), dtype=bool)
+        table = np.zeros(wanted.shape)
+        if wanted.any():
+            table = gaps.bridge_densities(self.features[kept], groups[kept], wanted)
+        return np.where(measurable, table, np.nan)
+
+
+def sample_rows(reader: CellReader, groups: np.ndarray) -> np.ndarray:
+    """All distinct cells, or a sample that has some of each group."""
+    distinct = pd.Series(groups)[reader.dataset.distinct_rows]
+    return np.union1d(reader.training_rows(), distinct.groupby(distinct).head(MIN_SAMPLED).index)
+
+
+def between_groups(
+    fitted: Fitted, points: Points, groups: np.ndarray, level: Level, nearest_only: bool = False
+) -> np.ndarray:
+    """The bridge densities of a level's groups, with their nearest and with any they touch."""
+    n_groups = len(level.names)
+    wanted = labels.nearest_types(fitted.types, level)[:, None] == np.arange(n_groups)
+    if not nearest_only:
+        wanted |= points.touching(groups, n_groups)
+    bridges = points.bridges(groups, wanted)
+    islands = fitted.network.rna.gene_classifier.islands
+    if not len(islands):
+        return bridges
+    # The codes may not show the gap between two islands, so it is measured in the genes too.
+    places = members(groups + 1)[1:]
+    own = [fitted.types.categories[level.of_leaf == k].unique() for k in range(n_groups)]
+    for a, b in zip(*np.nonzero(np.triu(bridges > 0)), strict=True):
+        if not torch.isin(islands[own[a]], islands[own[b]]).any():
+            in_genes = gaps.dip(*(points.lead(places[k], own[b], own[a]) for k in (a, b)))
+            bridges[a, b] = bridges[b, a] = min(bridges[a, b], in_genes)
+    return bridges
+
+
+def separation(bridges: np.ndarray) -> np.ndarray:
+    """In a word, and none where there is no measure."""
+    return np.select([bridges < gaps.GAP_BELOW, bridges >= 0], ["gap", "gradient"], "")
+
+
+def table(fitted: Fitted, reader: CellReader, level: Level) -> pd.DataFrame:
+    """Of all pairs of the groups that have cells here."""
+    groups = level.of_cells(labels.leaves_of(fitted, reader))
+    rows, cells = reader.collect(sample_rows(reader, groups))
+    bridges = between_groups(fitted, Points.of(fitted, cells), groups[rows], level)
+    present = np.unique(groups[groups != NO_TYPE])
+    names = pd.Index([level.names[k] for k in present], name="type")
+    return pd.DataFrame(np.nan_to_num(bridges[np.ix_(present, present)]), names, names)
