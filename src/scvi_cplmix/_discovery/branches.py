@@ -6,16 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scvi_cplmix._config import MIN_CELLS, TypeRule
+from scvi_cplmix._config import MIN_CELLS
 from scvi_cplmix._discovery import consensus, islands
 from scvi_cplmix._discovery.labels import compact, members
-from scvi_cplmix._discovery.partition import Views, propose
+from scvi_cplmix._discovery.partition import UNMERGED, Views, propose
 from scvi_cplmix._features.cells import group_sums
 
 LOOKS = (1500, 30), (400, 10)
 """For each look, the cells that a branch may have, and the components that are sought in it."""
-UNMERGED = TypeRule(step=consensus.SUREST)
-"""The merge rule would join types of a dozen cells, whose neighbours have to lie outside."""
 Viewer = Callable[[np.ndarray, int], Views]
 """From the places of some cells and a number of components, to their views."""
 
@@ -29,6 +27,7 @@ def find_islands(points: Tensor, groups: np.ndarray, view: Viewer) -> np.ndarray
             found[places] = n_found
             if len(places) >= MIN_CELLS:
                 own = points[places]
+                # The merge rule would join types of a dozen cells, whose neighbours lie outside.
                 clusters = propose(view(places, n_axes), UNMERGED).leaves
                 found[places] += islands.joined(own, islands.refined(own, clusters))
             n_found = found[places].max() + 1

@@ -18,10 +18,12 @@ from scvi_cplmix._discovery.labels import (
     best_overlaps,
     compact,
     cross_table,
-    drop_small,
 )
+from scvi_cplmix._discovery.leaves import find_leaves
 
 SPARE_CLUSTERS = 1.5
+UNMERGED = TypeRule(step=consensus.SUREST)
+"""By this rule, the leaves are the clusters that the arms share."""
 Revision = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From each cell's type and coarse group to its new type."""
 
@@ -39,6 +41,8 @@ class Views(NamedTuple):
     counts: sparse.csr_array | None = None
     uncorrected: Tensor | None = None
     """The features with the effects of batches."""
+    conditions: sparse.csr_array | None = None
+    """Cells by the levels of the state covariates."""
 
     def evidence(self, rule: TypeRule, n_types: int | None = None) -> list[Evidence]:
         """What each arm finds by itself."""
@@ -95,7 +99,14 @@ def propose(
     """A split of some cells: of all at the start, or of a branch, a type or a query."""
     arms = views.evidence(rule, n_types)
     return decide(
-        arms, views.features, rule, n_types, max_types, domains=domains, revisions=revisions
+        arms,
+        views.features,
+        rule,
+        n_types,
+        max_types,
+        domains=domains,
+        revisions=revisions,
+        conditions=views.conditions,
     )
 
 
@@ -108,6 +119,7 @@ def decide(
     *,
     domains: bool = False,
     revisions: Sequence[Revision] = (),
+    conditions: sparse.csr_array | None = None,
 ) -> Partition:
     """The consensus of the arms, cut where the rule says or at `n_types`, and then revised."""
     (tree, own), points = (
@@ -122,12 +134,13 @@ def decide(
         types = exact.cut(tree, points, n_types, domains)
     for revise in revisions:
         types = revise(types, tree.groups_at(-rule.step)[tree.labels])
+    leaves = find_leaves(types, tree.groups_at(rule.step)[tree.labels], points, conditions)
     return _described(
         types,
+        leaves,
         tree,
         own,
         np.stack([arm.unseen for arm in arms]),
-        points,
         rule,
         n_wanted,
         is_free=n_types is None,
@@ -148,22 +161,16 @@ def _keeps_together(groups: np.ndarray, types: np.ndarray) -> np.ndarray:
 
 def _described(
     types: np.ndarray,
+    leaves: np.ndarray,
     tree: Tree,
     own: list[Tree],
     unseen: np.ndarray,
-    points: np.ndarray,
     rule: TypeRule,
     n_wanted: int,
     *,
     is_free: bool,
 ) -> Partition:
-    """Find the leaves within `types`, and measure how far each arm bears both out."""
-    fine, leaves = tree.groups_at(rule.step)[tree.labels], np.zeros_like(types)
-    for k in range(types.max() + 1):
-        rows = types == k
-        leaves[rows] = drop_small(compact(fine[rows]), points[rows]) + (
-            leaves.max() + 1 if k else 0
-        )
+    """Measure how far each arm bears out the `types` and their `leaves`."""
     home, first = (
         cross_table(leaves, tree.labels).argmax(1),
         np.unique(leaves, return_index=True)[1],

@@ -135,13 +135,17 @@ def views(
     sample, unseen, own_parts = begun
     codes = sample.cells.type_features
     features = torch.cat([codes, *beside], 1)
+    covariates = reader.rna.covariates
+    n_levels = len(covariates.kept) - len(covariates.moments)
+    levels = np.flatnonzero(covariates.kept[:n_levels])
+    conditions = reader.layout.design.known[sample.rows][:, levels] if len(levels) else None
     if own_parts is None:
-        return Views(features, [codes] * len(unseen), unseen, candidates)
+        return Views(features, [codes] * len(unseen), unseen, candidates, conditions=conditions)
     of_arms = [lifted(torch.cat([codes + own, *beside], 1)) for own in own_parts]
     uncorrected = None
-    if reader.rna.covariates.levels:
+    if covariates.levels:
         uncorrected = lifted(torch.cat([codes + sample.cells.effects, *beside], 1))
-    return Views(features, of_arms, unseen, candidates, sample.counts, uncorrected)
+    return Views(features, of_arms, unseen, candidates, sample.counts, uncorrected, conditions)
 
 
 def find_partition(

@@ -4,6 +4,7 @@ One cell is too noisy to tell a new sibling from a known type. So the data are c
 cluster's mean expression is compared with that of the types that its cells were given.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE
 from scvi_cplmix._discovery.consensus import linkage
 from scvi_cplmix._discovery.discriminant import direction, linear_discriminant
 from scvi_cplmix._discovery.local import look_again
-from scvi_cplmix._discovery.partition import propose
+from scvi_cplmix._discovery.partition import UNMERGED, propose
 from scvi_cplmix._features.cells import Cells, group_means
 from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader, Sample
@@ -25,6 +26,7 @@ from scvi_cplmix._seeding import seeded
 from scvi_cplmix._taxonomy.levels import NO_TYPE
 
 MAX_CELLS = 10_000
+CLUSTERING = replace(UNMERGED, resolution=2.0)
 N_MARKERS = 10
 VARIANCE_FLOOR = 0.1
 UNKNOWN_ABOVE = 1.85
@@ -82,7 +84,7 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample, expression: Tensor)
             torch.tensor([NO_TYPE]),
         )
     axes, positions, views = look_again(counts, expression, cells.type_features, n_arms=1)
-    clusters = torch.from_numpy(propose(views, fitted.type_rule).leaves)
+    clusters = torch.from_numpy(propose(views._replace(counts=None), CLUSTERING).leaves)
     n_clusters = int(clusters.max()) + 1
     weight, bias = linear_discriminant(_features(cells, positions), clusters, n_clusters, 0.3)
     populations = _grouped(expression, clusters)
