@@ -20,7 +20,7 @@ from scvi_cplmix import RECIPES, CplMixVI
 from scvi_cplmix._features.projection import Projection
 
 Levels = list[np.ndarray]
-"""A method's labels, followed by those of its other levels if it has any."""
+"""A method's labels, followed by those of a coarser and a finer level if it has any."""
 SUBSET = 0.9
 
 
@@ -100,6 +100,9 @@ def measure(options: Namespace, job: Job) -> dict[str, float]:
         result |= {
             f"best_{name}": max(level[name] for level in scores) for name in ("ari", "macro_f1")
         }
+    if len(levels) > 1 and "cell_class" in task.adata.obs:
+        classes = task.adata.obs["cell_class"].to_numpy(str)
+        result["class_ari"] = adjusted_rand_score(classes, levels[1])
     if not options.thin and job.method not in (*GIVEN_K, *WITHOUT_SUBSETS):
         result["subset_ari"] = _between_subsets(task, method)
     return result

@@ -30,7 +30,8 @@ def test_it_writes_its_own_keys_and_no_others(adata, model, probabilities):
     assert set(adata.obs) - set(before.obs) == OBS_KEYS
     assert (set(adata.obsm), set(adata.uns)) == (
         {"X_t", "X_t_state"},
-        {"t", "t_colors", "t_runner_up_colors", "t_coarse_colors", "t_fine_colors"},
+        {"t", "t_colors", "t_runner_up_colors", "t_coarse_colors", "t_fine_colors"}
+        | {"dendrogram_t", "dendrogram_t_coarse", "dendrogram_t_fine"},
     )
     pd.testing.assert_frame_equal(adata.obs[before.obs.columns], before.obs)
     np.testing.assert_allclose(adata.obs["t_probability"], probabilities.max(axis=1), atol=1e-6)

@@ -13,7 +13,8 @@ from scvi_cplmix import TypeRule
 from scvi_cplmix._discovery import consensus, evidence, exact, gaps, partition
 from scvi_cplmix._discovery.discriminant import linear_discriminant
 from scvi_cplmix._discovery.evidence import Evidence
-from scvi_cplmix._discovery.labels import best_overlaps, drop_small
+from scvi_cplmix._discovery.labels import best_overlaps, drop_small, one_hot
+from scvi_cplmix._discovery.leaves import find_leaves
 from scvi_cplmix._discovery.merging import joining_scores
 from scvi_cplmix._discovery.neighbours import nearest_neighbours
 from scvi_cplmix._seeding import seeded
@@ -101,7 +102,7 @@ def test_the_arms_clusters_merge_into_the_planted_types():
     assert min(arm.labels.max() for arm in arms) > 5
     assert adjusted_rand_score(arms[0].labels, arms[1].labels) < 0.7
     assert adjusted_rand_score(truth, found.types) == 1
-    assert found.stability[:, 1].min() > 0.95
+    assert found.stability[:, 0].min() > 0.95
 
 
 def test_the_majority_of_arms_decides_a_cell():
@@ -145,3 +146,13 @@ def test_a_small_group_yields_to_two_large_types_only_in_a_near_tie(score, expec
     np.fill_diagonal(scores, np.inf)
     types = exact.cut(consensus.Tree(labels, scores), points, 3, False)
     assert adjusted_rand_score(np.array(expected)[labels], types) == 1
+
+
+def test_a_fine_group_that_one_condition_fills_is_no_leaf():
+    fine = np.arange(600) // 200
+    points = np.eye(3)[fine] + np.random.default_rng(0).normal(0, 0.1, (600, 3))
+    is_treated = np.arange(600) % 2 | (np.arange(600) > 420)
+    types = np.zeros(600, int)
+    assert find_leaves(types, fine, points, one_hot(np.arange(600) % 2).T.tocsr()).max() == 2
+    leaves = find_leaves(types, fine, points, one_hot(is_treated).T.tocsr())
+    assert (leaves.max(), *leaves[[0, 200]]) == (1, 0, 1)

@@ -73,25 +73,21 @@ def _parting_genes(
 def _bridges(
     fitted: Fitted, reader: CellReader, leaves: np.ndarray, siblings: dict[str, str | None]
 ) -> np.ndarray:
-    """Between each node and its sibling. Groups of types have their two most connected types'."""
-    tree = fitted.types.tree
-    level = fitted.types.default
-    rows, cells = reader.collect(connectivity.sample_rows(reader, level.of_cells(leaves)))
+    """Between each node and its sibling: that of their most connected types, or fine types."""
+    types = fitted.types
+    rows, cells = reader.collect(connectivity.sample_rows(reader, types.default.of_cells(leaves)))
     points = Points.of(fitted, cells)
-    of_types = connectivity.between_groups(fitted, points, level.of_cells(leaves[rows]), level)
-    bridges = []
-    for node, sibling in siblings.items():
-        if sibling is None:
-            bridges.append(np.nan)
-            continue
-        sides = [tree.rows[node], tree.rows[sibling]]
-        first, second = (level.of_leaf[side].unique().numpy() for side in sides)
-        if first[0] == second[0]:
-            side = np.select([np.isin(leaves[rows], side) for side in sides], [0, 1], NO_TYPE)
-            bridges.append(points.bridges(side, np.ones((2, 2), bool))[0, 1])
-        else:
-            bridges.append(np.fmax.reduce(of_types[np.ix_(first, second)], axis=None))
-    return np.array(bridges)
+    cuts = types.default, types.level("fine")
+    tables = [
+        connectivity.between_groups(fitted, points, x.of_cells(leaves[rows]), x) for x in cuts
+    ]
+    bridges = np.full(len(siblings), np.nan)
+    for k, (node, sibling) in enumerate(siblings.items()):
+        if sibling is not None:
+            within = int(types.tree.type_of(sibling) not in (None, sibling))
+            sides = (cuts[within].of_leaf[types.tree.rows[x]].numpy() for x in (node, sibling))
+            bridges[k] = np.fmax.reduce(tables[within][np.ix_(*sides)], axis=None)
+    return bridges
 
 
 def dendrogram(types: Catalogue, level: Level, key: str, names: list[str]) -> dict[str, Any]:

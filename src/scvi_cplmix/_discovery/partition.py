@@ -143,7 +143,7 @@ def decide(
         np.stack([arm.unseen for arm in arms]),
         rule,
         n_wanted,
-        is_free=n_types is None,
+        is_free=n_types is None and n_wanted <= max_types,
     )
 
 

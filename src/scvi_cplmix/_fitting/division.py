@@ -14,8 +14,8 @@ from scvi_cplmix._features.gene_classifier import GeneClassifier
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitting.scouting import Chart, fit_space
 
-LEAST_OVERLAP = 0.25
-"""Two groups that share batches this much less than by chance may differ by batch alone."""
+LEAST_OVERLAP = 0.5
+"""Below it, a covariate explains most of which of two groups a cell is in."""
 
 
 class Divider:
