@@ -397,7 +397,7 @@ class CplMixVI(BaseModelClass):
             Types, or groups of them such as a class.
         name
             Of the new type. By default, that of the first of them in :attr:`type_names`, whose
-            colour and class it takes.
+            colour and class it takes. If a node holds just these types, it becomes the type.
 
         Examples
         --------
@@ -409,7 +409,7 @@ class CplMixVI(BaseModelClass):
         """Look again inside one type, with genes and components chosen there, and divide it.
 
         All other types keep their cells, names and colours. The type stays in the tree as the
-        group of its parts, so ``merge_types(name, name)`` undoes the split.
+        group of its parts, so ``merge_types(name, name)`` joins them again.
 
         Parameters
         ----------
@@ -422,7 +422,7 @@ class CplMixVI(BaseModelClass):
         Returns
         -------
         For each part, ``n_cells``, its ``stability`` as in :meth:`get_type_report`, and whether
-        that makes it ``supported``.
+        that makes it ``supported``. In a type of over 10,000 cells, ``n_cells`` is an estimate.
 
         Examples
         --------

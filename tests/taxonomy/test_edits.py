@@ -1,14 +1,19 @@
 """An edit changes what it names, and nothing else."""
 
 import warnings
+from collections import Counter
 from contextlib import suppress
 from copy import deepcopy
 
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from scvi_cplmix import CplMixVI, InputError
+from scvi_cplmix._taxonomy import edits, levels
+from scvi_cplmix._taxonomy.growth import Sapling, planted
 from tests.helpers import main_type, refused, small, trained, with_matrix
 
 NAMES = ["A", "B", "3", "class 0", "0_a", "t1", "Tumor_1"]
@@ -59,9 +64,7 @@ def test_random_edits_saves_and_loads_leave_every_other_node_as_it_was(editable,
             model = CplMixVI.load(tmp_path / str(step), model.adata)
         after = nodes_of(model)
         others = before.index[before["cells"].map(touched.isdisjoint)]
-        # One of our names gives way to the user's, with a mark.
-        ours, theirs = (x.assign(name=x["name"].str.rstrip("'")) for x in (before, after))
-        pd.testing.assert_frame_equal(ours.loc[others], theirs.loc[others])
+        pd.testing.assert_frame_equal(before.loc[others], after.loc[others])
         n_groups = int(rng.integers(1, model.get_type_tree()["fine"].sum() + 1))
         assert model.get_cell_type_assignments(level=n_groups).nunique() == n_groups
         assert len(model.get_taxonomy()) == len(model.type_names) - 1
@@ -141,3 +144,57 @@ def test_a_split_keeps_to_the_ceiling():
     assert len(model.type_names) == 3
     with refused("would pass"):
         model.split_type("1")
+
+
+def test_a_merge_keeps_the_nodes_and_names_beneath_it(editable):
+    halves = editable.get_cell_type_assignments(level=2)
+    labels = editable.get_cell_type_assignments()
+    first, second = (list(labels[halves == half].unique()) for half in halves.cat.categories)
+    editable.merge_types(first[:2], "T")
+    editable.rename_types({halves.cat.categories[1]: "Myeloid"})
+    before = nodes_of(editable)
+    editable.merge_types(["T", "Myeloid"], "X")
+    after = nodes_of(editable)
+    is_inside = before["cells"].map(set(labels.index[labels.isin(first[:2] + second)]).issuperset)
+    assert before.loc[is_inside, "cells"].equals(after.loc[before.index[is_inside], "cells"])
+    assert {"T", "Myeloid"} < set(editable.get_cell_type_assignments(level=len(first)))
+
+
+def test_a_name_that_could_mean_two_nodes_is_refused(editable):
+    with refused("two separate groups"):
+        editable.rename_types(
+            {"0": editable.get_type_tree().query("fine and not default")["name"].iloc[0]}
+        )
+    editable.rename_types({"0": "t1"})
+    with refused("name of node 't0', and the id of '1'"):
+        editable.drop_types("t1")
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.tuples(st.sampled_from("mrd"), st.sets(st.integers(0, 7), min_size=1)), max_size=8)
+)
+def test_any_merges_renamings_and_drops_give_the_types_of_a_plain_model(steps):
+    positions = np.random.default_rng(0).random(8)
+    saplings = [Sapling.plain(k, str(k)) for k in range(8)]
+    tree = planted(saplings, np.abs(positions[:, None] - positions), 0.2)
+    name_of, dropped = {k: str(k) for k in range(8)}, set()
+    for step, (kind, chosen) in enumerate(steps):
+        name, ids = f"name {step}", [f"t{k}" for k in chosen]
+        with suppress(InputError):
+            if kind == "m":
+                tree = edits.merged(tree, ids, name)
+                name_of |= dict.fromkeys(chosen - dropped, name)
+            elif kind == "d":
+                tree = edits.without(tree, ids)
+                dropped |= chosen
+            else:
+                tree = edits.renamed(tree, dict.fromkeys(chosen, name))
+                name_of |= dict.fromkeys(chosen, name)
+                dropped -= chosen
+        level = levels.cut(tree, "default")
+        found = {k: level.names[place] for k, place in enumerate(level.of_leaf) if place >= 0}
+        assert found == {k: name for k, name in name_of.items() if k not in dropped}
+        assert max(Counter(node.parent for node in tree.nodes.values()).values()) <= 2
+        assert len(tree.children[None]) == 1
+        assert all(len(levels.cut(tree, n).names) == n for n in range(1, len(found) + 1))

@@ -68,15 +68,24 @@ def sample_rows(reader: CellReader, groups: np.ndarray) -> np.ndarray:
     return np.union1d(reader.training_rows(), distinct.groupby(distinct).head(MIN_SAMPLED).index)
 
 
-def between_groups(
-    fitted: Fitted, points: Points, groups: np.ndarray, level: Level, nearest_only: bool = False
-) -> np.ndarray:
-    """The bridge densities of a level's groups, with their nearest and with any they touch."""
+def between_groups(fitted: Fitted, points: Points, leaves: np.ndarray, level: Level) -> np.ndarray:
+    """The bridge densities of a level's groups. Groups of types have that of their closest two."""
+    types = fitted.types.default
+    if len(level.names) >= len(types.names):
+        return _measured(fitted, points, level.of_cells(leaves), level)
+    group = level.of_leaf[[fitted.types.tree.rows[node][0] for node in types.nodes]].numpy()
+    bridges = np.full((len(level.names),) * 2, np.nan)
+    of_types = _measured(fitted, points, types.of_cells(leaves), types)
+    np.fmax.at(bridges, np.ix_(group, group), of_types)
+    np.fill_diagonal(bridges, 0)
+    return bridges
+
+
+def _measured(fitted: Fitted, points: Points, groups: np.ndarray, level: Level) -> np.ndarray:
+    """Of each group with its nearest, and with any that it touches."""
     n_groups = len(level.names)
-    wanted = labels.nearest_types(fitted.types, level)[:, None] == np.arange(n_groups)
-    if not nearest_only:
-        wanted |= points.touching(groups, n_groups)
-    bridges = points.bridges(groups, wanted)
+    is_nearest = labels.nearest_types(fitted.types, level)[:, None] == np.arange(n_groups)
+    bridges = points.bridges(groups, is_nearest | points.touching(groups, n_groups))
     islands = fitted.network.rna.gene_classifier.islands
     if not len(islands):
         return bridges
@@ -97,9 +106,10 @@ def separation(bridges: np.ndarray) -> np.ndarray:
 
 def table(fitted: Fitted, reader: CellReader, level: Level) -> pd.DataFrame:
     """Of all pairs of the groups that have cells here."""
-    groups = level.of_cells(labels.leaves_of(fitted, reader))
+    leaves = labels.leaves_of(fitted, reader)
+    groups = level.of_cells(leaves)
     rows, cells = reader.collect(sample_rows(reader, groups))
-    bridges = between_groups(fitted, Points.of(fitted, cells), groups[rows], level)
+    bridges = between_groups(fitted, Points.of(fitted, cells), leaves[rows], level)
     present = np.unique(groups[groups != NO_TYPE])
     names = pd.Index([level.names[k] for k in present], name="type")
     return pd.DataFrame(np.nan_to_num(bridges[np.ix_(present, present)]), names, names)

@@ -60,7 +60,7 @@ def by_markers(
 
 def _kept_apart(tree: Tree, matches: dict[str, str]) -> dict[str, str]:
     """Types that would share a name get numbers after it. A node of just those gets the name."""
-    taken = {tree.names[node] for node in tree.types} | set(tree.given.values())
+    taken = set(tree.names.values())
     names = {}
     for name, n_types in Counter(matches.values()).items():
         nodes = [node for node, match in matches.items() if match == name]

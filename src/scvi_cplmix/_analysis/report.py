@@ -33,7 +33,7 @@ def type_report(fitted: Fitted, reader: CellReader, level: Level) -> pd.DataFram
     by_type = measured.groupby(groups[rows])
     depth, detected = by_type[["depth", "genes"]].median().reindex(range(len(names))).to_numpy().T
     points = connectivity.Points.of(fitted, sample)
-    of_pairs = connectivity.between_groups(fitted, points, groups[rows], level, nearest_only=True)
+    of_pairs = connectivity.between_groups(fitted, points, fitted.leaves(sample).numpy(), level)
     own = np.arange(len(names))
     bridges = np.where(nearest == own, np.nan, of_pairs[own, nearest])
     codes = np.zeros_like(groups) if batches is None else batches.codes.astype(int)

@@ -31,7 +31,7 @@ def table(fitted: Fitted, reader: CellReader) -> pd.DataFrame:
     columns = {
         "name": [tree.names[node] for node in nodes],
         "parent": [tree.nodes[node].parent or "" for node in nodes],
-        **{level: np.isin(nodes, types.level(level).nodes) for level in LEVELS},
+        **{str(level): np.isin(nodes, types.level(level).nodes) for level in LEVELS},
         "n_cells": [sizes[tree.rows[node]].sum() for node in nodes],
         "stability": types.stability(nodes),
         "separation": connectivity.separation(bridges),
@@ -78,9 +78,7 @@ def _bridges(
     rows, cells = reader.collect(connectivity.sample_rows(reader, types.default.of_cells(leaves)))
     points = Points.of(fitted, cells)
     cuts = types.default, types.level("fine")
-    tables = [
-        connectivity.between_groups(fitted, points, x.of_cells(leaves[rows]), x) for x in cuts
-    ]
+    tables = [connectivity.between_groups(fitted, points, leaves[rows], x) for x in cuts]
     bridges = np.full(len(siblings), np.nan)
     for k, (node, sibling) in enumerate(siblings.items()):
         if sibling is not None:

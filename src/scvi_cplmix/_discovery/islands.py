@@ -82,7 +82,7 @@ def _partners(points: Tensor, labels: np.ndarray, confounded: Confounded | None)
     are_rivals = torch.zeros(distances.shape, dtype=torch.bool).scatter_(1, nearest, True).numpy()
     are_rivals = are_rivals | are_rivals.T
     places = members(labels)
-    leads = {}
+    leads: dict[tuple[int, int], np.ndarray] = {}
     for k, rows in enumerate(places):
         cells = points[rows]
         rivals = np.flatnonzero(are_rivals[k])

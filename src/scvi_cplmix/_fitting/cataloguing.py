@@ -47,7 +47,7 @@ def _has_settled(fitted: Fitted) -> bool:
     if types is None:
         return False
     tree = types.tree
-    is_edited = tree.joins or any(not tree.nodes[node].is_type for node in tree.given)
+    is_edited = any(node not in tree.leaves for node in tree.given)
     return bool(fitted.settings.recipe.guided or types.routing.divisions or is_edited)
 
 
@@ -167,15 +167,15 @@ def _numbers(categories: Tensor, sizes: Tensor, earlier: Catalogue | None) -> Te
     """By size at first. Later a category keeps its number, and one that is taken up gets a new."""
     if earlier is None:
         return sizes.argsort(descending=True, stable=True).argsort()
-    numbers = [earlier.tree.found[leaf].colour for leaf in earlier.tree.leaves]
+    numbers = [int(leaf[1:]) for leaf in earlier.tree.leaves]
     known = dict(zip(earlier.categories.tolist(), numbers, strict=True))
     fresh = count(earlier.tree.next_type_number)
     return torch.tensor([known[k] if k in known else next(fresh) for k in categories.tolist()])
 
 
 def _named_like(tree: Tree, earlier: Tree) -> Tree:
-    given = {node: name for node, name in earlier.given.items() if node in tree.found}
-    dropped = [node for node in earlier.dropped if node in tree.found]
+    given = {node: name for node, name in earlier.given.items() if node in tree.nodes}
+    dropped = [node for node in earlier.dropped if node in tree.nodes]
     return replace(tree, given=given, dropped=dropped)
 
 

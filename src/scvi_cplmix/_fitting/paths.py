@@ -53,8 +53,10 @@ def resume(fitted: Fitted, reader: CellReader, options: Options) -> Course:
     settings = fitted.settings
     batch_size = options.batch_size or settings.recipe.batch_size
     offered = reader.training_rows()
-    if len(offered) < len(reader.dataset.distinct_rows) and fitted.training_rows is not None:
-        offered = np.union1d(fitted.training_rows, fitted.validation_rows)  # it has the rare types
+    if len(offered) < len(reader.dataset.distinct_rows):
+        # The earlier sample has the rare types.
+        earlier = [x for x in (fitted.training_rows, fitted.validation_rows) if x is not None]
+        offered = np.unique(np.concatenate([offered, *earlier]))
     rows, held_out = options.split(offered, settings.seed)
     fitted = replace(fitted, training_rows=rows, validation_rows=held_out)
     rna_only = copy(reader)

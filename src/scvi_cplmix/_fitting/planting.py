@@ -55,7 +55,7 @@ def with_stability(
 ) -> Tree:
     """Of the nodes between the levels, unless they are `earlier` ones. `leaves` are the cells'."""
     known = {*tree.leaves, *tree.types, *(earlier.nodes if earlier else ())}
-    nodes = [node for node in tree.found if node not in known]
+    nodes = [node for node in tree.nodes if node not in known]
     groups = np.zeros((len(nodes), len(tree.leaves)), bool)
     for mask, node in zip(groups, nodes, strict=True):
         mask[tree.all_rows[node]] = True

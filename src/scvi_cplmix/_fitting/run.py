@@ -124,7 +124,7 @@ def _report(fitted: Fitted) -> None:
     """Say in words how the run ended."""
     settings = fitted.settings
     progress = fitted.progress
-    n_found = sum(node.is_type for node in fitted.types.tree.found.values())
+    n_found = sum(node.was_type for node in fitted.types.tree.nodes.values())
     if progress.steps_left:
         warn(
             f"Training stopped after {progress.steps_done} of {progress.steps_planned} steps. "

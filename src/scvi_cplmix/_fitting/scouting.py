@@ -19,6 +19,7 @@ from scvi_cplmix._discovery.labels import compact, members
 from scvi_cplmix._discovery.partition import Views, propose
 from scvi_cplmix._features.gene_classifier import GeneClassifier
 from scvi_cplmix._features.reader import CellReader, Sample
+from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._fitted.network import Network
 from scvi_cplmix._fitting import start
 
@@ -78,6 +79,7 @@ def fit_space(
 ) -> torch.Tensor:
     """Fit the classifier's space to a sample, and return its points at one depth."""
     model = reader.rna.projection
+    assert isinstance(model, CountModel)  # the pilot's is, and so is that of any guided recipe
     expression = reader.expression_of(sample)
     points = classifier.fit_space(expression, torch.from_numpy(groups), model.mean, model.weight)
     return islands.deepened(points, groups, sample.cells.log_depth)

@@ -16,7 +16,7 @@ from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitting import planting
-from scvi_cplmix._messages import InputError, logger, warn
+from scvi_cplmix._messages import InputError, examples, logger, warn
 from scvi_cplmix._seeding import seeded
 from scvi_cplmix._taxonomy import growth
 from scvi_cplmix._taxonomy.catalogue import Catalogue
@@ -57,6 +57,9 @@ def split(
             f"{SUPPORTED}. The type stays whole. To split it anyway, pass `n_types`."
         )
         return fitted, table.assign(supported=False)
+    given = fitted.types.tree.given
+    if lost := [given[node] for node in given if node not in edited.types.tree.nodes]:
+        warn(f"The parts of {name!r} replace the groups that you had named {examples(lost)}.")
     logger.info(
         f"Split {name!r} into {len(table)} types, of which the arms support "
         f"{table['supported'].sum()}."
@@ -130,7 +133,7 @@ def _with_parts(
     summaries.sizes = (summaries.sizes * (n_cells / len(leaves))).round().long()
 
     wanted = (f"{types.names[place]}_{k}" for k in range(rank.max() + 1))
-    labels = growth.unused(wanted, [*types.names, *types.tree.given.values()])
+    labels = growth.unused(wanted, types.tree.names.values())
     new = planting.Leaves(rank, origins[order].numpy(), summaries.sizes, summaries.centres)
     saplings, distances = planting.saplings(parts, new, types.tree.next_type_number, labels)
     tree = growth.with_parts(types.tree, types.default.nodes[place], saplings, distances)

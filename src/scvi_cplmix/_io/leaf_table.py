@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from scvi_cplmix._discovery.consensus import linkage
 from scvi_cplmix._discovery.labels import one_hot
 from scvi_cplmix._taxonomy import growth, levels
 from scvi_cplmix._taxonomy.growth import Growth, Sapling
+from scvi_cplmix._taxonomy.merging import as_one_type
 from scvi_cplmix._taxonomy.tree import Tree
 
 OUR_NAMES = r"\d+(_\d+)+'*"
@@ -25,17 +27,12 @@ def to_tree(catalogue: dict[str, Any]) -> None:
     distances = catalogue.pop("distances").double().numpy()
     grown = Growth(Tree({}, [], catalogue.pop("coarse_height"), int(leaves["ids"].max()) + 1))
     given = _add_types(grown, leaves, distances)
-    joins = _link_types(grown, leaves, distances)
-    tree = replace(
-        grown.result(),
-        given=given,
-        joins=joins,
-        dropped=leaves.loc[leaves["dropped"], "node"].unique().tolist(),
-    )
-    for join, members in joins.items():
-        given[join] = leaves.loc[leaves["node"] == members[0], "name"].iloc[0]
-        for member in members:
-            given.pop(member, None)
+    joined = _link_types(grown, leaves, distances)
+    dropped = leaves.loc[leaves["dropped"], "node"].unique().tolist()
+    tree = replace(grown.result(), given=given, dropped=dropped)
+    for name, nodes in joined.items():
+        others = {node: old for node, old in tree.given.items() if node not in nodes}
+        tree = as_one_type(replace(tree, given=others), nodes, name)
     catalogue["tree"] = asdict(_with_classes(tree, leaves))
 
 
@@ -58,22 +55,19 @@ def _add_types(grown: Growth, leaves: pd.DataFrame, distances: np.ndarray) -> di
 
 
 def _link_types(grown: Growth, leaves: pd.DataFrame, distances: np.ndarray) -> dict[str, list[str]]:
-    """The first type of each name stands for all, and the others hang beside their nearest."""
+    """The first type of each name stands for all. Returns the names that have several."""
     kept = leaves[~leaves["dropped"]]
     weights = one_hot(pd.factorize(kept["name"])[0]).toarray() * kept["size"].to_numpy()
     weights /= weights.sum(1, keepdims=True)
-    of_name = [list(nodes) for nodes in kept.groupby("name", sort=False)["node"].unique()]
+    of_name = kept.groupby("name", sort=False)["node"].unique()
     hosts = [nodes[0] for nodes in of_name]
     to_hosts = distances[:, kept.index] @ weights.T
-    grown.link(hosts, weights @ to_hosts[kept.index])
+    grown.link(hosts, linkage(weights @ to_hosts[kept.index]))
     for row, node in leaves["node"].drop_duplicates().items():
         if node not in hosts:
             # At this height, no node that is left with one child can pass for a class.
             grown.hang_beside(node, hosts[to_hosts[row].argmin()], grown.tree.class_height)
-    joined = [nodes for nodes in of_name if len(nodes) > 1]
-    joins = {f"n{grown.n_ids + k}": nodes for k, nodes in enumerate(joined)}
-    grown.n_ids += len(joins)
-    return joins
+    return {name: list(nodes) for name, nodes in of_name.items() if len(nodes) > 1}
 
 
 def _with_classes(tree: Tree, leaves: pd.DataFrame) -> Tree:

@@ -30,10 +30,10 @@ class Catalogue:
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Catalogue":
         """The reverse of :func:`dataclasses.asdict`."""
-        found = {node: Node(**fields) for node, fields in saved["tree"]["found"].items()}
+        nodes = {node: Node(**fields) for node, fields in saved["tree"]["nodes"].items()}
         divisions = [Division(**division) for division in saved["routing"]["divisions"]]
         return cls(
-            Tree(**saved["tree"] | {"found": found}),
+            Tree(**saved["tree"] | {"nodes": nodes}),
             saved["categories"],
             Summaries(**saved["summaries"]),
             Routing(**saved["routing"] | {"divisions": divisions}),
@@ -76,7 +76,7 @@ class Catalogue:
         sizes = self.summaries.sizes.clamp_min(1).numpy()
         means = []
         for node in nodes:
-            parts = [node] if node in tree.found else tree.found_types(node)
+            parts = tree.found_types(node) if tree.nodes[node].is_join else [node]
             weights = [sizes[tree.all_rows[part]].sum() for part in parts]
-            means.append(np.average([tree.found[part].stability for part in parts], 0, weights))
+            means.append(np.average([tree.nodes[part].stability for part in parts], 0, weights))
         return np.array(means, np.float32)

@@ -35,7 +35,7 @@ class Growth:
 
     def __init__(self, tree: Tree):
         self.tree = tree
-        self.found = dict(tree.found)
+        self.nodes = dict(tree.nodes)
         self.leaves = list(tree.leaves)
         self.n_ids = tree.n_ids
 
@@ -43,55 +43,61 @@ class Growth:
         """A type with its leaves, which hangs nowhere yet."""
         node = f"t{sapling.number}"
         if len(sapling.leaf_stability) == 1:
-            self.found[node] = Node()
+            self.nodes[node] = Node()
             self.leaves.append(node)
         else:
             leaves = [self._add(Node(stability=float(x))) for x in sapling.leaf_stability]
             self.leaves += leaves
-            self.link(leaves, WITHIN_TYPES * sapling.distances, node)
-        self.update(node, is_type=True, label=sapling.label, colour=sapling.number)
+            self.link(leaves, linkage(WITHIN_TYPES * sapling.distances), node)
+        # A later type's number may be the colour of a leaf by now.
+        colour = self._next_number() if self.tree.nodes else sapling.number
+        self.update(node, is_type=True, was_type=True, label=sapling.label, colour=colour)
         self.update(node, stability=float(sapling.stability))
         return node
 
-    def link(self, nodes: list[str], distances: np.ndarray, root: str | None = None) -> None:
-        """Join nodes by average linkage. The last join gets the id `root`."""
+    def link(self, nodes: list[str], merges: np.ndarray, root: str | None = None) -> list[str]:
+        """Join nodes as scipy's `merges` say, and return the joins. The last gets the id `root`."""
         joined = list(nodes)
-        for first, second, height, n_nodes in linkage(distances):
+        for first, second, height, n_nodes in merges:
             parent = self._add(Node(height=float(height)), root if n_nodes == len(nodes) else None)
             for child in (joined[int(first)], joined[int(second)]):
                 self.update(child, parent=parent)
             joined.append(parent)
+        return joined[len(nodes) :]
 
     def hang_beside(self, node: str, sibling: str, height: float) -> None:
         """Give both a new parent in the sibling's place, at no more than the old one's height."""
-        above = self.found[sibling].parent
+        above = self.nodes[sibling].parent
         if above is not None:
-            height = min(height, self.found[above].height)
+            height = min(height, self.nodes[above].height)
         parent = self._add(Node(above, height))
         for child in (node, sibling):
             self.update(child, parent=parent)
 
     def update(self, node: str, **changes: object) -> None:
         """Change some fields of a node."""
-        self.found[node] = replace(self.found[node], **changes)  # type: ignore[arg-type]
+        self.nodes[node] = replace(self.nodes[node], **changes)  # type: ignore[arg-type]
 
     def result(self) -> Tree:
         """The tree as it stands."""
-        return replace(self.tree, found=dict(self.found), leaves=self.leaves[:], n_ids=self.n_ids)
+        return replace(self.tree, nodes=dict(self.nodes), leaves=self.leaves[:], n_ids=self.n_ids)
 
     def _add(self, node: Node, name: str | None = None) -> str:
         if name is None:
-            name = f"n{self.n_ids}"
-            node = replace(node, colour=self.n_ids)
-            self.n_ids += 1
-        self.found[name] = node
+            node = replace(node, colour=self._next_number())
+            name = f"n{node.colour}"
+        self.nodes[name] = node
         return name
+
+    def _next_number(self) -> int:
+        self.n_ids += 1
+        return self.n_ids - 1
 
 
 def planted(types: list[Sapling], distances: np.ndarray, class_height: float) -> Tree:
     """A tree over some types, given the `distances` between them."""
     growth = Growth(Tree({}, [], class_height, n_ids=len(types)))
-    growth.link([growth.add_type(sapling) for sapling in types], distances)
+    growth.link([growth.add_type(sapling) for sapling in types], linkage(distances))
     return with_class_labels(growth.result())
 
 
@@ -110,18 +116,19 @@ def with_parts(tree: Tree, whole: str, parts: list[Sapling], distances: np.ndarr
     inside = {node for node in tree.nodes if whole in tree.lineage(node)}
     rest = replace(
         tree,
-        found={node: value for node, value in tree.found.items() if node not in inside},
+        nodes={node: value for node, value in tree.nodes.items() if node not in inside},
         leaves=[leaf for leaf in tree.leaves if leaf not in inside],
         given={node: name for node, name in tree.given.items() if node not in inside - {whole}},
-        joins={node: members for node, members in tree.joins.items() if node != whole},
     )
     ceiling = tree.class_height
     if place.parent is not None:
         ceiling = min(ceiling, tree.nodes[place.parent].height)
     growth = Growth(rest)
     nodes = [growth.add_type(part) for part in parts]
-    growth.link(nodes, distances * min(0.99 * ceiling / max(distances.max(), 1e-9), 1), whole)
-    growth.found[whole] = replace(place, height=growth.found[whole].height, is_type=False)
+    scale = min(0.99 * ceiling / max(distances.max(), 1e-9), 1)
+    growth.link(nodes, linkage(scale * distances), whole)
+    growth.nodes[whole] = replace(place, height=growth.nodes[whole].height)
+    growth.update(whole, is_type=False, was_type=False, is_join=False)
     growth.update(nodes[0], colour=place.colour)
     return growth.result()
 
@@ -134,7 +141,7 @@ def with_new_class(tree: Tree, near_leaf: int) -> Tree:
     sibling = coarse.nodes[coarse.of_leaf[near_leaf]]
     growth = Growth(tree)
     node = growth.add_type(Sapling.plain(number, label))
-    growth.hang_beside(node, tree.joins.get(sibling, [sibling])[0], 1.01 * tree.class_height)
+    growth.hang_beside(node, sibling, 1.01 * tree.class_height)
     return growth.result()
 
 

@@ -12,9 +12,9 @@ from scvi_cplmix._features.cells import group_sums
 from scvi_cplmix._messages import InputError
 from scvi_cplmix._taxonomy.tree import Tree
 
-LEVELS = ("coarse", "default", "fine")
-NO_TYPE = -1
 LevelKey = Literal["coarse", "default", "fine"] | int
+LEVELS: tuple[LevelKey, ...] = "coarse", "default", "fine"
+NO_TYPE = -1
 
 
 class Level(NamedTuple):

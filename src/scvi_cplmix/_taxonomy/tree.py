@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from string import ascii_lowercase
 
@@ -23,13 +23,19 @@ class Node:
     """What a type or a class is called until the user names it."""
     colour: int = 0
     is_type: bool = False
+    was_type: bool = False
+    """It was found as a type. It may since have been merged into another."""
+    is_join: bool = False
+    """A merge made it."""
+    home: str | None = None
+    """The parent that it had before a merge moved it."""
 
 
 @dataclass(frozen=True)
 class Tree:
-    """What was found, and the user's edits on top of it. So an edit can be undone."""
+    """No node has more than two children. One that a merge has emptied waits for their return."""
 
-    found: dict[str, Node]
+    nodes: dict[str, Node]
     leaves: list[str]
     """The finest nodes, in the order of the catalogue's rows."""
     class_height: float
@@ -38,25 +44,8 @@ class Tree:
     """The ids that were handed out. None is used twice."""
     given: dict[str, str] = field(default_factory=dict)
     """The user's names of nodes."""
-    joins: dict[str, list[str]] = field(default_factory=dict)
-    """Each type that the user made of several, and those. It hangs where the first one hung."""
     dropped: list[str] = field(default_factory=list)
     """Types as they were found."""
-
-    @cached_property
-    def nodes(self) -> dict[str, Node]:
-        """The nodes that were found, and those of the joins. None has more than two children."""
-        nodes = dict(self.found)
-        for join, (lower, *others) in self.joins.items():
-            place = self.found[lower]
-            links = [*(f"{join}_{k}" for k in range(1, len(others))), join]
-            for link, other in zip(links, others, strict=True):
-                for part in (lower, other):
-                    nodes[part] = replace(nodes[part], parent=link, is_type=False)
-                height = max(nodes[lower].height, nodes[other].height)
-                nodes[link] = replace(place, height=height, stability=math.nan)
-                lower = link
-        return nodes
 
     def lineage(self, node: str | None) -> Iterator[str]:
         """A node, its parent, and so on up to the root."""
@@ -99,14 +88,15 @@ class Tree:
         return next((above for above in self.lineage(node) if self.nodes[above].is_type), None)
 
     def found_types(self, node: str) -> list[str]:
-        """The types under a node, as they were before any join."""
+        """The types under a node, as they were before any merge."""
         lineages = (self.lineage(self.leaves[row]) for row in self.all_rows[node])
-        as_found = (above for lineage in lineages for above in lineage if above in self.found)
-        return list(dict.fromkeys(above for above in as_found if self.found[above].is_type))
+        above = (x for lineage in lineages for x in lineage if self.nodes[x].was_type)
+        return list(dict.fromkeys(above))
 
     def is_named(self, node: str) -> bool:
-        """Whether the user gave it a name other than ours."""
-        return self.given.get(node, self.nodes[node].label) != self.nodes[node].label
+        """Whether the user gave it a name other than ours for one of its types."""
+        ours = [self.nodes[found].label for found in self.found_types(node)]
+        return node in self.given and self.given[node] not in ours
 
     def are_nested(self, first: str, second: str) -> bool:
         """Whether one node lies within the other."""
@@ -115,9 +105,8 @@ class Tree:
     @cached_property
     def names(self) -> dict[str, str]:
         """What each node is called. Only nested nodes share a name, so no level repeats one."""
-        wanted = self._wanted_names()
-        names = {node: wanted[node] for node in self.all_rows}
-        holders = defaultdict(list)
+        names = dict(self.wanted_names)
+        holders: dict[str, list[str]] = defaultdict(list)
         for node in sorted(self.rows, key=self._precedence):
             while not all(self.are_nested(node, other) for other in holders[names[node]]):
                 names[node] += "'"
@@ -128,7 +117,9 @@ class Tree:
         """Who gets a name that several nodes want, and who answers to it."""
         return node not in self.rows, not self.nodes[node].is_type, node not in self.given
 
-    def _wanted_names(self) -> dict[str, str]:
+    @cached_property
+    def wanted_names(self) -> dict[str, str]:
+        """The :attr:`names`, before any gets a mark because it is taken."""
         parts = defaultdict(list)
         names = {}
         for node in self.all_rows:
@@ -153,7 +144,13 @@ class Tree:
 
     def find(self, key: object) -> str:
         """The node of a name or an id, or of the number under which a type was found."""
-        for node in (self._by_name.get(str(key)), str(key), f"t{key}"):
+        named = self._by_name.get(str(key))
+        if str(key) in self.all_rows and named not in (None, str(key)):
+            raise InputError(
+                f"{key!r} is the name of node {named!r}, and the id of {self.names[str(key)]!r}. "
+                "Pass one of these two in its place."
+            )
+        for node in (named, str(key), f"t{key}"):
             if node is not None and node in self.all_rows:
                 return node
         names = [self.names[node] for node in self.types]
@@ -162,7 +159,7 @@ class Tree:
     @property
     def next_type_number(self) -> int:
         """The number for a type that is found later."""
-        return 1 + max(int(node[1:]) for node in self.found if node.startswith("t"))
+        return 1 + max(int(node[1:]) for node in self.nodes if node.startswith("t"))
 
 
 def _letters(rank: int) -> str:
