@@ -37,9 +37,16 @@ def renamed(tree: Tree, names: Mapping[Any, str]) -> Tree:
     former = {tree.type_of(node) for node in of_types}
     kept = {node: old for node, old in tree.given.items() if node not in former}
     dropped = [node for node in tree.dropped if node not in wanted]
-    edited = replace(tree, given=kept | of_groups, dropped=dropped)
+    whole = {name: str(tree.type_of(nodes[0])) for name, nodes in members.items()}
+    only_named = {
+        node: name
+        for name, node in whole.items()
+        if set(tree.found_types(node)) == set(members[name])
+    }
+    edited = replace(tree, given=kept | of_groups | only_named, dropped=dropped)
     for name, nodes in members.items():
-        edited = as_one_type(edited, nodes, name)
+        if whole[name] not in only_named:
+            edited = as_one_type(edited, nodes, name)
     return _unambiguous(edited, tree)
 
 
