@@ -163,8 +163,15 @@ class Fitted:
         return total
 
     def of_categories(self, cells: Cells) -> Tensor:
-        """Cells by categories: the arms' mean q(c|x), times that of each other modality."""
-        return with_evidence(self.mixture.type_probabilities(cells), cells.evidence)
+        """Cells by categories: the arms' mean q(c|x), times what genes and other modalities say."""
+        if not len(self.network.rna.gene_classifier.islands):
+            return with_evidence(self.mixture.type_probabilities(cells), cells.evidence)
+        # The arms' log-odds have a floor, so they need not read a cell that the genes settle.
+        best, second = cells.evidence.topk(2).values.T
+        is_open = second - best > LOG_FLOOR
+        probabilities = torch.ones_like(cells.evidence)
+        probabilities[is_open] = self.mixture.type_probabilities(cells.take(is_open))
+        return with_evidence(probabilities, cells.evidence)
 
     def leaves_and_probabilities(self, cells: Cells, level: Level) -> tuple[Tensor, Tensor]:
         """:meth:`leaves`, and a table of cells by leaves whose sums are right at this `level`."""

@@ -21,7 +21,7 @@ from scvi_cplmix._taxonomy.tree import Tree
 
 # scanpy cannot rank the genes of a group of one cell.
 MIN_CELLS = 2
-MAX_COUNTED = 100_000
+MAX_COUNTED = 50_000
 CLASS_COSINE_DISTANCE = 0.7
 """The height of the classes, among types that no consensus relates."""
 

@@ -109,7 +109,8 @@ def _types(
     reader.rna.gene_classifier = divider.classifier
     # Whether a cell lies on its island is not for the arms to repeat.
     found.repeats = repeats_within(found, divider.classifier.islands.numpy())
-    return found, sample._replace(cells=reader.cells(sample.rows, sample.counts))
+    evidence = divider.classifier.evidence(reader.expression_of(sample))
+    return found, sample._replace(cells=sample.cells._replace(evidence=evidence))
 
 
 def _start_from(found: Partition, course: Course) -> None:
