@@ -164,11 +164,11 @@ def test_bad_budgets_are_refused_before_training(adata, options):
 
 
 def test_large_data_train_on_a_sample_that_spans_a_sorted_file(monkeypatch):
-    monkeypatch.setattr(reader, "MAX_SAMPLE_CELLS", 300)
+    monkeypatch.setattr(reader, "MAX_SAMPLE_CELLS", 400)
     adata = small(n_cells=1500, proportions=[502, 498, 500])
     adata = adata[adata.obs["cell_type"].argsort().to_numpy()].copy()
     model = trained(adata)
-    assert len(model.train_indices) == 300
+    assert len(model.train_indices) == 400
     assert model.get_cell_type_assignments().value_counts(sort=False).tolist() == [502, 500, 498]
 
 

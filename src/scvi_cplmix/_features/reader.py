@@ -142,9 +142,11 @@ class CellReader:
     def expression_chunks(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
         """The rows, log depths and :meth:`expression` of the cells, a chunk at a time."""
         for filled, counts in self.count_chunks(rows):
-            # Only the effects of covariates need the encoders, which would double the time.
-            effects = self._features(filled, counts).effects if self.rna.covariates.keys else counts
-            expression = self.rna.corrected_expression(counts, effects, self.missing)
+            if self.rna.covariates.keys:
+                effects = self._features(filled, counts).effects
+                expression = self.rna.corrected_expression(counts, effects, self.missing)
+            else:  # then the encoders are not needed, and they would double the time
+                expression = self.rna.projection.expression(counts, self.missing)
             yield filled, counts.sum(1).log().cpu(), expression
 
     def collect(self, rows: np.ndarray) -> Chunk:

@@ -5,7 +5,7 @@ import pandas as pd
 
 from scvi_cplmix._fitting.scouting import Chart
 
-CELLS_PER_ISLAND = 30
+CELLS_PER_ISLAND = 100
 CELLS_PER_LABEL = 50
 
 
