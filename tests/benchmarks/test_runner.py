@@ -8,6 +8,7 @@ import pytest
 from benchmarks import cells, graphs, speed
 from benchmarks.metrics import score_partition
 from benchmarks.runner import read_results, summarise
+from scvi_cplmix._data.simulation import Planted
 from tests.helpers import small
 
 
@@ -47,7 +48,9 @@ def test_methods_label_every_cell(adata, method):
 def test_the_atlas_is_sorted_by_type(tmp_path):
     import anndata
 
-    speed.write_atlas(tmp_path / "atlas.h5ad", 2000)
+    speed.write_atlas(
+        tmp_path / "atlas.h5ad", Planted(2000, 2000, [(2000 - 100) / 19] * 19 + [100])
+    )
     atlas = anndata.read_h5ad(tmp_path / "atlas.h5ad")
     assert atlas.X.shape == (2000, 2000)
     assert atlas.obs["cell_type"].cat.codes.is_monotonic_increasing
