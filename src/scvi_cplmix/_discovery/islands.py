@@ -88,7 +88,7 @@ def _partners(points: Tensor, labels: np.ndarray, confounded: Confounded | None)
         rivals = np.flatnonzero(are_rivals[k])
         own = _without_itself(cells @ centres[k], cells, torch.tensor(len(rows)))
         of_rivals = (own - centres[rivals] @ cells.T).numpy()
-        leads |= {(k, rival): lead for rival, lead in zip(rivals, of_rivals, strict=True)}
+        leads |= {(k, int(rival)): lead for rival, lead in zip(rivals, of_rivals, strict=True)}
 
     apart = np.full(distances.shape, np.inf)
     for a, b in zip(*np.nonzero(np.triu(are_rivals)), strict=True):
