@@ -1,10 +1,16 @@
-"""A linear classifier in closed form."""
+"""Linear classifiers."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import cross_entropy, normalize
 
 from scvi_cplmix._features.cells import group_means
+
+N_STEPS, BATCH_SIZE, LEARNING_RATE = 200, 256, 0.05
+PRIOR_VARIANCE = 0.3
+"""Of each weight of a logistic regression, on features of unit variance."""
+BALANCE = 0.5
+"""A label is drawn as this power of its size, so that rare ones are learned."""
 
 
 def direction(type_features: Tensor) -> Tensor:
@@ -22,3 +28,24 @@ def linear_discriminant(
     ridge = shrinkage * within.diagonal().mean() + 0.01 * features.square().mean() + 1e-9
     weight = torch.linalg.solve(within + ridge * torch.eye(len(within)), centres.T)
     return weight, (sizes.clamp_min(1e-9) / len(labels)).log() - (centres.T * weight).sum(0) / 2
+
+
+@torch.enable_grad()
+def logistic_regression(features: Tensor, targets: Tensor, n_labels: int) -> tuple[Tensor, Tensor]:
+    """A weight and a bias for each row of `targets`, where -1 leaves a cell out."""
+    sizes = torch.stack([(row + 1).bincount()[row + 1] for row in targets])
+    chances = sizes ** (BALANCE - 1) * (targets >= 0)
+    draws = torch.multinomial(chances, N_STEPS * BATCH_SIZE, replacement=True)
+    weight = torch.zeros(len(targets), features.shape[1], n_labels, requires_grad=True)
+    bias = torch.zeros(len(targets), 1, n_labels, requires_grad=True)
+    decay = 1 / (PRIOR_VARIANCE * float((targets >= 0).sum()))
+    groups = [{"params": [weight], "weight_decay": decay}, {"params": [bias]}]
+    optimizer = torch.optim.Adam(groups, LEARNING_RATE, betas=(0.9, 0.98), fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, N_STEPS)
+    for rows in draws.split(BATCH_SIZE, 1):
+        optimizer.zero_grad()
+        logits = features[rows] @ weight + bias
+        cross_entropy(logits.flatten(0, 1), targets.gather(1, rows).flatten()).backward()
+        optimizer.step()
+        schedule.step()
+    return weight.detach(), bias.detach()

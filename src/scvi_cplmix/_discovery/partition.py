@@ -24,8 +24,17 @@ from scvi_cplmix._discovery.leaves import find_leaves
 SPARE_CLUSTERS = 1.5
 UNMERGED = TypeRule(step=consensus.SUREST)
 """By this rule, the leaves are the clusters that the arms share."""
-Revision = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""From each cell's type and coarse group to its new type."""
+
+
+class Context(NamedTuple):
+    """The groups above and below each cell's type."""
+
+    coarse: np.ndarray
+    clusters: np.ndarray
+
+
+Revision = Callable[[np.ndarray, Context], np.ndarray]
+"""From each cell's type to its new type."""
 
 
 class Views(NamedTuple):
@@ -133,7 +142,7 @@ def decide(
     else:
         types = exact.cut(tree, points, n_types, domains)
     for revise in revisions:
-        types = revise(types, tree.groups_at(-rule.step)[tree.labels])
+        types = revise(types, Context(tree.groups_at(-rule.step)[tree.labels], tree.labels))
     leaves = find_leaves(types, tree.groups_at(rule.step)[tree.labels], points, conditions)
     return _described(
         types,

@@ -33,6 +33,10 @@ class Cells(NamedTuple):
         """Some of the cells."""
         return Cells(*(field[rows] for field in self))
 
+    def with_evidence(self, more: Tensor) -> "Cells":
+        """With more added to the log-odds of their categories."""
+        return self._replace(evidence=self.evidence + more)
+
     def to(self, device: torch.device | str) -> "Cells":
         """The same cells on another device."""
         return Cells(*(field.to(device) for field in self))

@@ -53,9 +53,9 @@ class GeneClassifier(nn.Module):
         self.spread = self._damped(residuals).square().mean().sqrt() + 1e-6
         return self._damped(directions).div_(self.spread)
 
-    def fit_centres(self, points: Tensor, groups: Tensor) -> None:
+    def fit_centres(self, points: Tensor, groups: Tensor, n_groups: int = 0) -> None:
         """Each group is an island of its own."""
-        self.centres, self.squares = centres_of(points, groups)
+        self.centres, self.squares = centres_of(points, groups, n_groups)
         self.islands = torch.arange(len(self.centres))
 
     def points(self, expression: Tensor) -> Tensor:
@@ -88,12 +88,12 @@ class GeneClassifier(nn.Module):
         return rows.addmm_(rows @ axes * self.damping.to(rows), axes.T, alpha=-1)
 
 
-def centres_of(points: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+def centres_of(points: Tensor, groups: Tensor, n_groups: int = 0) -> tuple[Tensor, Tensor]:
     """Each group's mean, and its squared length from the products of different cells alone.
 
     A cell's product with itself is mostly noise, which would put a small group far from all cells.
     """
-    sizes = groups.bincount()
+    sizes = groups.bincount(minlength=n_groups)
     sums = group_sums(points, groups, len(sizes))
     with_itself = group_sums(points.norm(dim=1).square(), groups, len(sizes))
     squares = (sums.square().sum(1) - with_itself) / (sizes * (sizes - 1)).clamp_min(1)

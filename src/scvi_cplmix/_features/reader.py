@@ -190,4 +190,4 @@ class CellReader:
         """The cells, with what their other modalities say."""
         if self.evidence is None:
             return cells
-        return cells._replace(evidence=cells.evidence + self.evidence[rows])
+        return cells.with_evidence(self.evidence[rows])

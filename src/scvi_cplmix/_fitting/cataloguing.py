@@ -12,6 +12,7 @@ from scvi_cplmix._discovery.partition import Partition
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitting import calibration, planting
+from scvi_cplmix._fitting.calibration import Trial
 from scvi_cplmix._seeding import seeded
 from scvi_cplmix._taxonomy import growth
 from scvi_cplmix._taxonomy.catalogue import Catalogue
@@ -28,14 +29,14 @@ CLASS_COSINE_DISTANCE = 0.7
 
 @seeded(0)
 def catalogued(
-    fitted: Fitted, sample: Sample, partition: Partition | None, reader: CellReader | None
+    fitted: Fitted, sample: Sample, trial: Trial | None, reader: CellReader | None
 ) -> Fitted:
     """The model with a catalogue of its types as they stand, which makes it usable.
 
-    Training that goes on has no `partition`, and keeps the types' ids, names and leaves.
+    Training that goes on has no `trial`, and keeps the types' ids, names and leaves.
     """
-    if partition is not None:
-        return replace(fitted, catalogue=_of_partition(fitted, sample, partition, reader))
+    if trial is not None:
+        return replace(fitted, catalogue=_of_partition(fitted, sample, trial, reader))
     if _has_settled(fitted):
         return replace(fitted, catalogue=_refreshed(fitted, sample, reader))
     return replace(fitted, catalogue=_of_categories(fitted, sample, reader))
@@ -52,15 +53,14 @@ def _has_settled(fitted: Fitted) -> bool:
 
 
 def _of_partition(
-    fitted: Fitted, sample: Sample, partition: Partition, reader: CellReader | None
+    fitted: Fitted, sample: Sample, trial: Trial, reader: CellReader | None
 ) -> Catalogue:
+    partition = trial.partition
     probabilities = fitted.of_categories(sample.cells).clamp_min(1e-30)
     must_fill = bool(fitted.settings.n_types or any(partition.names))
     routing = _to_categories(probabilities, must_fill)
     routing, categories, origins = _with_leaves(routing, partition, probabilities, sample)
-    routing.temperatures = calibration.temperatures(
-        fitted.mixture, sample.cells, partition, routing
-    )
+    routing = calibration.calibrated(routing, fitted.mixture, trial)
     leaves = routing.leaves(probabilities, sample.cells)
     summaries = _summaries(fitted, sample, routing, leaves, categories, reader)
 

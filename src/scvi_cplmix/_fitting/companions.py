@@ -11,7 +11,7 @@ from scvi_cplmix._config import COMPONENT_RULE, MIN_CELLS, Settings
 from scvi_cplmix._data.dataset import Layout
 from scvi_cplmix._discovery import evidence, modalities, partition
 from scvi_cplmix._discovery.neighbours import nearest_neighbours
-from scvi_cplmix._discovery.partition import Partition, Views
+from scvi_cplmix._discovery.partition import Context, Partition, Views
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Companion
@@ -32,7 +32,7 @@ class OtherModality(NamedTuple):
     everywhere: Tensor
     """For all cells, its type features."""
 
-    def divide(self, settings: Settings, types: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def divide(self, settings: Settings, types: np.ndarray, _: Context) -> np.ndarray:
         """Let the modality's own arms cut the types that the RNA leaves whole."""
         features = self.everywhere
         unseen = evidence.left_out(len(features), settings.n_arms)

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scvi_cplmix._discovery.partition import Partition
 from scvi_cplmix._features.reader import CellReader, Sample
-from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._fitting import companions, thinning
+from scvi_cplmix._fitting import companions
+from scvi_cplmix._fitting.calibration import Trial
 from scvi_cplmix._fitting.cataloguing import catalogued
 from scvi_cplmix._fitting.companions import OtherModality
 from scvi_cplmix._graph.prior import Links, StatePrior
@@ -26,24 +25,24 @@ class Course(NamedTuple):
     others: list[OtherModality]
     schedule: Schedule
     validation: Validation | None
-    partition: Partition | None = None
-    """What the arms agreed on, if this run found the types."""
+    trial: Trial | None = None
+    """Only a run that found the types has one."""
 
     def conclude(self, reader: CellReader | None) -> Fitted:
         """A usable model, from the weights as they stand."""
         fitted, cells, schedule = self.fitted, self.sample.cells, self.schedule
         if schedule.links is not None and isinstance(schedule.graph_prior, StatePrior):
             schedule.graph_prior.judge(fitted.mixture, schedule.links)
-        if self.others:
-            of_genes = cells.evidence.expand(-1, fitted.mixture.arms.n_types)
-            cells = cells._replace(evidence=of_genes.clone())
+        trial = self.trial
         for other in self.others:
-            companions.conclude(fitted, cells, other, self.partition)
-            log_odds = other.companion.log_odds(other.cells)
-            cells.evidence[other.present] += other.companion.weight * log_odds
+            companions.conclude(fitted, cells, other, trial and trial.partition)
+            evidence = torch.zeros(cells.n_cells, fitted.mixture.arms.n_types)
+            evidence[other.present] = other.companion.weight * other.companion.log_odds(other.cells)
+            cells = cells.with_evidence(evidence)
+            trial = trial and trial.with_evidence(evidence)
         if reader is not None:
             reader.evidence = fitted.evidence(reader.dataset)
-        return catalogued(fitted, self.sample._replace(cells=cells), self.partition, reader)
+        return catalogued(fitted, self.sample._replace(cells=cells), trial, reader)
 
 
 def scheduled(
@@ -53,11 +52,11 @@ def scheduled(
     others: list[OtherModality],
     batch_size: int,
     targets: Tensor | None,
+    shallow: Sample | None,
     neighbours: Tensor | None = None,
 ) -> Course:
     """The course of arms that are drawn to `targets`: arms by cells, with -1 for none."""
     network, progress, cells = fitted.network, fitted.progress, sample.cells
-    can_thin = isinstance(fitted.projection, CountModel) and not reader.is_smoothed
     schedule = Schedule(
         network.mixture,
         cells,
@@ -68,7 +67,7 @@ def scheduled(
         network.graph_prior,
         links=None if network.graph_prior is None else _links(reader),
         counts=Counts.of(network, reader, sample),
-        shallow=thinning.shallow_features(reader, sample) if can_thin else None,
+        shallow=None if shallow is None else shallow.cells.type_features,
     )
     for other in others:
         present = torch.from_numpy(other.present)

@@ -10,6 +10,7 @@ from scvi_cplmix._config import MIN_TYPE_SIZE
 from scvi_cplmix._data.covariates import Covariates
 from scvi_cplmix._discovery import islands
 from scvi_cplmix._discovery.labels import compact, cross_table, members
+from scvi_cplmix._discovery.partition import Context
 from scvi_cplmix._features.gene_classifier import GeneClassifier
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitting.scouting import Chart, fit_space
@@ -29,7 +30,7 @@ class Divider:
         self.classifier: GeneClassifier | None = None
         self.n_types_wanted = 0
 
-    def __call__(self, types: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def __call__(self, types: np.ndarray, _: Context) -> np.ndarray:
         """Each type stays on the island that has most of its cells. Other islands become types."""
         table = cross_table(types, self.islands)
         homes = table.argmax(1)

@@ -10,7 +10,8 @@ import torch
 from scvi_cplmix._discovery.partition import Partition, repeats_within
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._fitting import companions, sampling, start
+from scvi_cplmix._fitting import companions, sampling, start, supervision, thinning
+from scvi_cplmix._fitting.calibration import Trial
 from scvi_cplmix._fitting.companions import OtherModality
 from scvi_cplmix._fitting.course import Course, scheduled
 from scvi_cplmix._fitting.division import Divider
@@ -34,7 +35,8 @@ def fit(fitted: Fitted, reader: CellReader, options: Options) -> Course:
     others = companions.read(fitted, reader.layout, sample.rows, sample.cells)
     fitted.progress.data_digest = reader.dataset.digest
     if not settings.recipe.guided:
-        return scheduled(fitted, reader, sample, others, batch_size, None)
+        shallow = thinning.shallow_copies(reader, sample)
+        return scheduled(fitted, reader, sample, others, batch_size, None, shallow)
 
     neighbours = start.neighbours(reader, sample.cells.type_features)
     found, sample = _types(fitted, reader, begun, neighbours, others, chart)
@@ -43,9 +45,15 @@ def fit(fitted: Fitted, reader: CellReader, options: Options) -> Course:
     fitted.progress.n_types_wanted = found.n_types_wanted
     fitted.network.build(len(found.names))
     targets = torch.from_numpy(found.targets)
-    course = scheduled(fitted, reader, sample, others, batch_size, targets, neighbours.cpu())
+    shallow = thinning.shallow_copies(reader, sample)
+    trial = Trial(found, sample.cells, None if shallow is None else shallow.cells)
+    if sample.labels is not None and shallow is not None and not others:
+        sample, trial = supervision.with_genes(reader, sample, shallow, found)
+    course = scheduled(
+        fitted, reader, sample, others, batch_size, targets, shallow, neighbours.cpu()
+    )
     _start_from(found, course)
-    return course._replace(partition=found)
+    return course._replace(trial=trial)
 
 
 def resume(fitted: Fitted, reader: CellReader, options: Options) -> Course:
@@ -67,7 +75,8 @@ def resume(fitted: Fitted, reader: CellReader, options: Options) -> Course:
     if settings.recipe.guided:
         cells = reader.with_evidence(sample.cells, sample.rows)
         targets = fitted.of_categories(cells).argmax(1).expand(settings.n_arms, -1)
-    return scheduled(fitted, reader, sample, others, batch_size, targets)
+    shallow = thinning.shallow_copies(reader, sample)
+    return scheduled(fitted, reader, sample, others, batch_size, targets, shallow)
 
 
 def _offered(
@@ -120,6 +129,8 @@ def _start_from(found: Partition, course: Course) -> None:
     arms = schedule.mixture.arms
     targets = torch.from_numpy(found.targets)
     schedule.mixture.initialise(schedule.cells, labels, targets, schedule.shallow)
+    if course.sample.labels is not None:
+        supervision.start_arms(arms, schedule.cells, schedule.shallow, targets)
     if schedule.links is not None and isinstance(schedule.graph_prior, StatePrior):
         arms.initialise_states(schedule.cells, labels, schedule.links.unshared_covariance(arms))
     for other in course.others:

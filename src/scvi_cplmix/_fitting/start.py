@@ -172,8 +172,11 @@ def find_partition(
         revisions.append(by_islands)
     if sample.labels is not None:
         given = sample.labels.codes.astype(int)
+        batches = reader.layout.design.take(sample.rows).groups(reader.rna.covariates)
         revisions.append(
-            partial(anchor, given=given, features=features, neighbours=candidates.cpu())
+            partial(
+                anchor, given=given, batches=batches, features=features, neighbours=candidates.cpu()
+            )
         )
     found = partition.propose(
         views(reader, begun, candidates, beside),

@@ -18,10 +18,13 @@ COPIES_PER_AXIS = 40
 RIDGE = 3.0
 
 
-def shallow_features(reader: CellReader, sample: Sample) -> Tensor:
-    """The type features of one thinned copy of each cell."""
+def shallow_copies(reader: CellReader, sample: Sample) -> Sample | None:
+    """One thinned copy of each cell, if its features are those of its own counts."""
+    if reader.is_smoothed or not isinstance(reader.rna.projection, CountModel):
+        return None
     rng = np.random.default_rng(int(torch.randint(2**31, ())))
-    return reader.cells(sample.rows, thinned(sample.counts, rng)).type_features
+    counts = thinned(sample.counts, rng)
+    return sample._replace(counts=counts, cells=reader.cells(sample.rows, counts))
 
 
 @torch.no_grad()

@@ -39,6 +39,12 @@ class TypeEncoder(nn.Module):
                 directions[seen], labels[seen], n_types
             )
 
+    @torch.no_grad()
+    def start_from(self, weight: Tensor, bias: Tensor) -> None:
+        """Take over a linear classifier for each arm."""
+        self.logits.weight[:, : weight.shape[1]] = weight
+        self.logits.bias[:] = bias
+
 
 class LinearArms(Arms):
     """Arms in which each type is a factor analyser: its own mean, state axes and noise."""

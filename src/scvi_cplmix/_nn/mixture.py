@@ -82,13 +82,29 @@ class Mixture(nn.Module):
         self.arms.initialise_states(cells, labels)
         self.prior_logits.copy_(labels.bincount(minlength=self.arms.n_types).clamp_min(1).log())
 
-    def forward(self, cells: Cells, copies: Tensor, counts: Observed | None = None) -> Objective:
-        """The negative of the paper's Eq. 45, with the recipe's prior and coupling."""
+    def forward(
+        self,
+        cells: Cells,
+        copies: Tensor,
+        counts: Observed | None = None,
+        unseen: Tensor | None = None,
+    ) -> Objective:
+        """The negative of the paper's Eq. 45, with the recipe's prior and coupling.
+
+        `unseen` is arms by cells: a mask of those from which an arm's q(c|x) must learn nothing.
+        """
         recipe = self.recipe
         target = copies if recipe.reconstruct_copies else cells.state_features
-        log_types, summary = on_copies = self.arms.read(copies, target)
+
+        def read(features: Tensor) -> Reading:
+            log_types, summary = self.arms.read(features, target)
+            if unseen is not None:
+                log_types = log_types.detach().where(unseen[..., None], log_types)
+            return Reading(log_types, summary)
+
+        log_types, summary = on_copies = read(copies)
         if not recipe.reconstruct_copies:
-            log_types, summary = self.arms.read(cells.type_features, target)
+            log_types, summary = read(cells.type_features)
         per_cell = self._bound(Reading(log_types, summary), target, counts)
         terms = {name: term.mean() for name, term in per_cell.items()}
         loss = self.elbo_weight * terms["elbo"]

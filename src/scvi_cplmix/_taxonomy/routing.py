@@ -64,6 +64,9 @@ class Routing:
     temperatures: Tensor
     """Calibrate the probabilities of the cells of each category. They change no label."""
     divisions: list[Division] = field(default_factory=list)
+    shallow_below: float = 0.0
+    depth_power: float = 0.0
+    """Below that log depth, the temperature rises with this power of the shortfall in counts."""
 
     def weights(self, of_categories: Tensor) -> Tensor:
         """The arms' probabilities, boosted, and 0 for categories that are not in use."""
@@ -83,7 +86,9 @@ class Routing:
     def probabilities(self, of_categories: Tensor, cells: Cells, n_leaves: int) -> Tensor:
         """Cells by leaves."""
         weights, features = self.weights(of_categories), division_features(cells)
-        calibrated = (weights.log() / self.temperatures[weights.argmax(1), None]).softmax(1)
+        shortfall = (self.shallow_below - cells.log_depth).clamp_min(0)
+        temperatures = self.temperatures[weights.argmax(1)] * (self.depth_power * shortfall).exp()
+        calibrated = (weights.log() / temperatures[:, None]).softmax(1)
         result = torch.zeros(len(weights), n_leaves).index_add_(
             1, self.entries.clamp_min(0), calibrated
         )
@@ -108,9 +113,9 @@ class Routing:
     def renumbered(self, new_leaf: Tensor) -> "Routing":
         """With each leaf under its new number. Divisions that are left with one leaf go."""
         divisions = [
-            Division(new_leaf[d.sources].unique(), new_leaf[d.targets], d.weight, d.bias)
+            replace(d, sources=new_leaf[d.sources].unique(), targets=new_leaf[d.targets])
             for d in self.divisions
         ]
         needed = [d for d in divisions if len(torch.cat([d.sources, d.targets]).unique()) > 1]
         entries = new_leaf[self.entries].where(self.entries != UNUSED, UNUSED)
-        return Routing(entries, self.boost, self.temperatures, needed)
+        return replace(self, entries=entries, divisions=needed)

@@ -136,7 +136,9 @@ class Schedule:
         cells, teaching = self.cells.take(rows), self._teach_augmenter()
         decoded = rows[: math.ceil(DECODED_SHARE * len(rows))]
         observed = None if self.counts is None else self.counts.observed(decoded)
-        loss, terms, log_types = mixture(cells, self._copies(rows, cells.type_features), observed)
+        copies = self._copies(rows, cells.type_features)
+        unseen = None if self.targets is None else self.targets[:, rows] < 0
+        loss, terms, log_types = mixture(cells, copies, observed, unseen)
         loss = loss + sum(teaching.values())
         if self.targets is not None:
             wanted = self.targets[:, rows].expand(len(log_types), -1, -1)
