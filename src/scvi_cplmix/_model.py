@@ -37,13 +37,14 @@ from scvi_cplmix._config import Recipe, Settings
 from scvi_cplmix._data import setup
 from scvi_cplmix._data.covariates import Keys
 from scvi_cplmix._data.dataset import Dataset
+from scvi_cplmix._data.orthologs import Orthologs
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitting import run, splitting
 from scvi_cplmix._io import pickling
 from scvi_cplmix._io.folder import Folder
 from scvi_cplmix._messages import InputError
-from scvi_cplmix._query import adaptation
+from scvi_cplmix._query import adaptation, reading
 from scvi_cplmix._statistics import changes, pseudobulk
 from scvi_cplmix._taxonomy import edits, levels
 from scvi_cplmix._taxonomy.levels import LevelKey
@@ -231,7 +232,8 @@ class CplMixVI(BaseModelClass):
         """Train the augmenter and the arms, and find the types.
 
         A second call goes on from where the first one ended, or was interrupted. After
-        :meth:`load_query_data` it adds the query's new types, and changes no other.
+        :meth:`load_query_data` it adds the query's new types, and changes no other: the budget is
+        then that of their borders, and a checkpoint is written at the end.
 
         Parameters
         ----------
@@ -278,7 +280,13 @@ class CplMixVI(BaseModelClass):
         )
         run.train(self._fitted, self._data(None), options, self._adopt)
 
-    def annotate(self, adata: AnnData | None = None, key_added: str = "cplmix") -> None:
+    def annotate(
+        self,
+        adata: AnnData | None = None,
+        key_added: str = "cplmix",
+        *,
+        orthologs: Orthologs = None,
+    ) -> None:
         """Write types, their certainty, the embedding and the state. If it fails, it writes none.
 
         Parameters
@@ -287,13 +295,16 @@ class CplMixVI(BaseModelClass):
             Any cells. By default, the model's. The matrix is left alone.
         key_added
             The name in all keys that are written, which :doc:`/keys` lists.
+        orthologs
+            For cells of another species: a table with a column of their genes and one of the
+            reference's, or a dict from one to the other. See :doc:`/mapping`.
 
         Examples
         --------
         >>> model.annotate(adata)
         >>> sc.pp.neighbors(adata, use_rep="X_cplmix")
         """
-        annotate.annotate(self._fitted, self._read(adata), key_added)
+        annotate.annotate(self._fitted, self._read(adata, None, orthologs), key_added)
 
     @overload
     def get_cell_type_assignments(
@@ -305,6 +316,7 @@ class CplMixVI(BaseModelClass):
         batch_size: int | None = ...,
         level: LevelKey = ...,
         n_types: int | None = ...,
+        orthologs: Orthologs = ...,
     ) -> pd.Series: ...
     @overload
     def get_cell_type_assignments(
@@ -316,6 +328,7 @@ class CplMixVI(BaseModelClass):
         batch_size: int | None = ...,
         level: LevelKey = ...,
         n_types: int | None = ...,
+        orthologs: Orthologs = ...,
     ) -> pd.DataFrame: ...
     def get_cell_type_assignments(
         self,
@@ -326,13 +339,15 @@ class CplMixVI(BaseModelClass):
         batch_size: int | None = None,
         level: LevelKey = "default",
         n_types: int | None = None,
+        orthologs: Orthologs = None,
     ) -> pd.Series | pd.DataFrame:
         """Each cell's type, by the arms' mean q(c|x).
 
         Parameters
         ----------
         adata
-            Any cells. Genes are matched by name, and batches may be new. By default, the model's.
+            Any cells. Genes are matched by name, and may be a small panel. Batches may be new.
+            By default, the model's.
         indices
             Positions in any order, or a boolean mask.
         soft
@@ -345,6 +360,8 @@ class CplMixVI(BaseModelClass):
             types is ``"class 0"``, and the fine types of ``"3"`` are ``"3_a"`` and ``"3_b"``.
         n_types
             The same as a number for `level`.
+        orthologs
+            As in :meth:`annotate`.
 
         Returns
         -------
@@ -360,7 +377,8 @@ class CplMixVI(BaseModelClass):
         if n_types is not None and level != "default":
             raise InputError("Pass `level` or `n_types`, not both.")
         cut = self._fitted.types.level(level if n_types is None else n_types)
-        return labels.assignments(self._fitted, self._read(adata, batch_size), indices, cut, soft)
+        reader = self._read(adata, batch_size, orthologs)
+        return labels.assignments(self._fitted, reader, indices, cut, soft)
 
     @property
     def type_names(self) -> list[str]:
@@ -690,20 +708,22 @@ class CplMixVI(BaseModelClass):
         n_samples: int = 1,
         return_mean: bool = True,
         return_numpy: bool = False,
+        orthologs: Orthologs = None,
     ) -> pd.DataFrame | np.ndarray:
         """The expression that the arms decode for each cell, on a linear scale as in scVI.
 
         Parameters
         ----------
-        adata, indices, batch_size
+        adata, indices, batch_size, orthologs
             As in :meth:`get_cell_type_assignments`.
         transform_batch
             Decode all cells in this batch, or average over these. By default, each in its own.
             The effect of a new batch is estimated from all of its cells in `adata`.
         gene_list
-            Any genes of the data, by name, symbol or id. By default, the model's. Others are
-            fitted to the cells' codes, in the training data if the model has them and else in
-            `adata`. They are on the scale of the model's genes.
+            Any genes of the data or the reference, by name, symbol or id. By default, the model's.
+            Others are fitted to the cells' codes, in the training data if the model has them and
+            else in `adata`. They are on the scale of the model's genes. Those that neither has,
+            and all genes of a panel, are predicted from the reference's profiles.
         library_size
             What the model's genes add up to in each cell. ``"latent"`` is the cell's own total,
             which for TPM is in units of its smallest values.
@@ -723,7 +743,7 @@ class CplMixVI(BaseModelClass):
         """
         table = counts.table(
             self._fitted,
-            counts.Readers(self._read(adata, batch_size), self._read_training_data),
+            counts.Readers(self._read(adata, batch_size, orthologs), self._read_training_data),
             indices,
             transform_batch,
             gene_list,
@@ -1276,12 +1296,13 @@ class CplMixVI(BaseModelClass):
         >>> updated.train()
         """
         if isinstance(reference_model, CplMixVI):
-            fitted = reference_model._fitted
+            fitted = adaptation.enrolled(
+                reference_model._fitted, reference_model._read_training_data()
+            )
         else:
             fitted = Folder(reference_model).model()
-        model = cls._of(adaptation.offshoot(fitted))
-        model.adata = adata
-        return model
+        dataset = fitted.dataset(adata)
+        return cls._of(adaptation.offshoot(fitted, dataset), dataset)
 
     @staticmethod
     def load_registry(dir_path: str | PathLike[str], prefix: str | None = None) -> dict[str, Any]:
@@ -1305,9 +1326,9 @@ class CplMixVI(BaseModelClass):
     update_setup_method_args = _scvi.no_manager("update_setup_method_args")
 
     @classmethod
-    def _of(cls, fitted: Fitted) -> Self:
+    def _of(cls, fitted: Fitted, dataset: Dataset | None = None) -> Self:
         model = cls.__new__(cls)
-        model._start(fitted, None)
+        model._start(fitted, dataset)
         return model
 
     def _start(self, fitted: Fitted, dataset: Dataset | None) -> None:
@@ -1324,8 +1345,12 @@ class CplMixVI(BaseModelClass):
     def _edit(self, tree: Tree) -> None:
         self._adopt(self._fitted.with_tree(tree))
 
-    def _read(self, adata: AnnData | None, batch_size: int | None = None) -> CellReader:
-        return self._fitted.reader(self._data(adata), batch_size)
+    def _read(
+        self, adata: AnnData | None, batch_size: int | None = None, orthologs: Orthologs = None
+    ) -> CellReader:
+        is_foreign = orthologs is not None and adata is not None
+        dataset = self._fitted.schema.read(adata) if is_foreign else self._data(adata)
+        return reading.reader(self._fitted, dataset, batch_size, orthologs)
 
     def _read_training_data(self) -> CellReader | None:
         if self._dataset is None or not self._fitted.started_on(self._dataset):

@@ -7,7 +7,7 @@ import colorcet
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from scvi_cplmix._analysis import copies, embedding, states, type_tree
 from scvi_cplmix._analysis.labels import probabilities
@@ -16,7 +16,8 @@ from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError
-from scvi_cplmix._query import unknown
+from scvi_cplmix._query import doublets, unknown
+from scvi_cplmix._query.reading import PanelReader
 from scvi_cplmix._taxonomy.catalogue import Catalogue
 from scvi_cplmix._taxonomy.levels import NO_TYPE, LevelKey
 
@@ -42,15 +43,20 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
     adata = reader.dataset.source.data
     if adata.isbacked and adata.is_view:
         raise InputError("A view of a file cannot take results. Call `.to_memory()` on it.")
-    candidates = unknown.find(fitted, reader, *unknown.sample(reader))
-    infer = partial(_annotation, fitted, reader, candidates)
-    _, (leaves, runner_up, candidate, scores, latent, posterior) = per_cell_with_counts(
-        fitted, reader, None, infer, partial(_without_rna, fitted)
-    )
+    sample = unknown.sample(reader)
+    infer = partial(_annotation, fitted, reader, doublets.fit(fitted, reader, sample))
+    _, results = per_cell_with_counts(fitted, reader, None, infer, partial(_without_rna, fitted))
+    leaves, runner_up, scores, latent, posterior, log_depth, log_odds, parents = results
+    candidate = unknown.find(fitted, reader, sample).of_all_cells(reader)
+    candidate[leaves == NO_TYPE] = NO_TYPE
     new_types = [f"new {k}" for k in range(candidate.max(initial=NO_TYPE) + 1)]
+    batches = reader.layout.design.groups(fitted.schema.covariates)
+    doublet_score = doublets.scores(log_odds, log_depth, [types.default.of_cells(leaves), batches])
     judged = {
         f"{key}_unknown": unknown.is_unknown(candidate, scores[:, 2]),
         f"{key}_candidate": categorical(candidate, new_types),
+        f"{key}_doublet_score": doublet_score,
+        f"{key}_doublet_of": doublets.named(parents, doublet_score, types.names),
     }
     level_of: dict[str, LevelKey]
     level_of = {key: "default", f"{key}_coarse": "coarse", f"{key}_fine": "fine"}
@@ -76,36 +82,37 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
     for column, values in (labels | dict(zip(columns, scores.T, strict=True)) | judged).items():
         adata.obs[column] = values
     # scanpy refuses to plot with a dendrogram of labels that are gone.
-    for stale in (f"{key}_candidate_colors", *(f"dendrogram_{column}" for column in labels)):
+    palettes = f"{key}_candidate_colors", f"{key}_doublet_of_colors"
+    for stale in (*palettes, *(f"dendrogram_{column}" for column in labels)):
         adata.uns.pop(stale, None)
     adata.obsm.update(obsm)
     adata.uns.update(uns | {key: {"params": params}})
 
 
 def _annotation(
-    fitted: Fitted, reader: CellReader, candidates: unknown.Candidates, cells: Cells, counts: Tensor
+    fitted: Fitted, reader: CellReader, of_doublets: nn.Module | None, cells: Cells, counts: Tensor
 ) -> list[Tensor]:
     level = fitted.types.default
     leaves, of_leaves = fitted.leaves_and_probabilities(cells, level)
-    of_types, own = probabilities(of_leaves, leaves, level), level.of_leaf[leaves, None]
-    probability, runner_up = _best_two(of_types, own)
-    posterior = fitted.mixture.states(cells, categories := fitted.types.categories[leaves])
-    decoded = fitted.mixture.decode(categories, posterior[..., 0])
-    error = (decoded - cells.state_features).square().sum(1)
-    expression = reader.expression(cells, counts)
-    candidate = candidates.of(cells, expression).where(own[:, 0] != NO_TYPE, NO_TYPE)
-    scores = [
-        probability,
-        copies.agreement(copies.votes(fitted, cells, level)),
-        fitted.types.summaries.novelty(leaves, cells.log_depth, expression, error),
-    ]
+    own = level.of_leaf[leaves, None]
+    probability, runner_up = _best_two(probabilities(of_leaves, leaves, level), own)
+    categories = fitted.types.categories[leaves]
+    posterior = fitted.mixture.states(cells, categories)
+    agreement = novelty = torch.full_like(probability, torch.nan)
+    if not isinstance(reader, PanelReader):
+        agreement = copies.agreement(copies.votes(fitted, cells, level))
+        decoded = fitted.mixture.decode(categories, posterior[..., 0])
+        error = (decoded - cells.state_features).square().sum(1)
+        expression = reader.expression(cells, counts)
+        novelty = fitted.types.summaries.novelty(leaves, cells.log_depth, expression, error)
     return [
         leaves,
         runner_up,
-        candidate,
-        torch.stack(scores, 1).where(own != NO_TYPE, torch.nan),
+        torch.stack([probability, agreement, novelty], 1).where(own != NO_TYPE, torch.nan),
         embedding.of_features(fitted, cells.type_features),
         posterior,
+        cells.log_depth,
+        *doublets.judged(of_doublets, cells),
     ]
 
 
@@ -118,7 +125,6 @@ def _without_rna(fitted: Fitted, of_leaves: Tensor) -> list[Tensor]:
     return [
         leaves,
         runner_up,
-        torch.full_like(leaves, NO_TYPE),
         scores,
         embedding.of_features(fitted, fitted.types.summaries.centres[leaves]),
     ]

@@ -24,6 +24,7 @@ def loss_term(fitted: Fitted, reader: CellReader, indices: ArrayLike | None, nam
     It is the arms' mean. Without a model of counts, it is that of the Gaussian arms' features.
     """
     model = fitted.projection
+    reader.require_model_genes("A bound")
     if not isinstance(model, CountModel):
         with seeded(0, fitted.device):
             values = per_cell(
@@ -48,6 +49,7 @@ def marginal(
 ) -> Tensor:
     """Each cell's log p(x) under the mixture of the arms, by importance sampling from q(z|x)."""
     model = fitted.count_model("`get_marginal_ll`")
+    reader.require_model_genes("`get_marginal_ll`")
     n_draws = math.ceil(whole_number("n_mc_samples", n_samples, 1) / fitted.settings.n_arms)
 
     def infer(rows: np.ndarray, cells: Cells, counts: Tensor) -> list[Tensor]:

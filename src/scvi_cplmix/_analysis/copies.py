@@ -72,7 +72,7 @@ def votes(fitted: Fitted, cells: Cells, level: Level, *, pooled: bool = False) -
         copies, of_categories = (x.cpu() for x in mixture.votes(part, noise))
         of_categories = with_evidence(of_categories, part.evidence.cpu())
         as_cells = Cells.plain(copies.flatten(0, 1))._replace(
-            local=part.local.cpu().repeat(len(noise), 1)
+            local=part.local.cpu().repeat(len(noise), 1), era=part.era.cpu().repeat(len(noise))
         )
         leaves = routing.leaves(of_categories.flatten(0, 1), as_cells)
         return level.of_leaf[leaves].view(n_draws, n_copies, part.n_cells).permute(2, 0, 1)
@@ -89,4 +89,4 @@ def agreement(votes: Tensor) -> Tensor:
 def _copies(fitted: Fitted, cells: Cells) -> Cells:
     mixture = fitted.mixture
     copies = mixture.in_chunks(lambda x: mixture.augmenter.sample(x, 1)[0], cells.type_features)
-    return cells._replace(type_features=copies)
+    return cells._replace(type_features=copies, of_leaves=cells.of_leaves[:, :0])

@@ -1,6 +1,7 @@
 """Denoised expression and drawn counts, from the arms' decoders."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from scvi_cplmix._analysis import gaussian_counts
 from scvi_cplmix._analysis.other_genes import OtherGenes
 from scvi_cplmix._analysis.per_cell import per_chunk
+from scvi_cplmix._analysis.prediction import predicted
 from scvi_cplmix._analysis.transfer import Batches, Setting, Transfer, batch_numbers
 from scvi_cplmix._config import positive_number, whole_number
 from scvi_cplmix._data.covariates import Keys, as_list
@@ -20,6 +22,7 @@ from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.count_model import CELLS_PER_DECODING, CountModel
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import InputError, examples
+from scvi_cplmix._query.reading import PanelReader
 
 
 class Readers(NamedTuple):
@@ -42,10 +45,50 @@ def normalized(
 
     With no draws there is one result, at the mean of q(z|x).
     """
+    size = None if library_size == "latent" else positive_number("library_size", library_size)
+    genes = fitted.schema.genes if gene_list is None else as_list(gene_list)
+    readers = readers._replace(training=cache(readers.training))
+    is_lacking = _are_lacking(fitted, readers, genes)
+    if not is_lacking.any():
+        return _decoded(fitted, readers, indices, transform_batch, gene_list, size, n_draws)
+    typed = np.array(genes, object)
+    index, names, values = predicted(fitted, readers.given, indices, list(typed[is_lacking]), size)
+    if n_draws or transform_batch is not None:
+        raise InputError(
+            f"Genes such as {examples(names)} are predicted from the reference's profiles, which "
+            "take no `transform_batch` or `n_samples`."
+        )
+    if is_lacking.all():
+        return index, names, values[:, None]
+    _, own, decoded = _decoded(fitted, readers, indices, None, list(typed[~is_lacking]), size, 0)
+    order = is_lacking.argsort(kind="stable").argsort()
+    return index, own.append(names)[order], np.dstack([decoded, values[:, None]])[..., order]
+
+
+def _are_lacking(fitted: Fitted, readers: Readers, genes: list[str]) -> np.ndarray:
+    """A mask of the genes that can be neither decoded, nor fitted to any data at hand."""
+    if isinstance(readers.given, PanelReader):
+        return np.ones(len(genes), bool)
+    is_lacking = fitted.schema.known_genes.look_up(genes) < 0
+    if is_lacking.any():
+        for reader in filter(None, (readers.given, readers.training())):
+            is_lacking &= reader.dataset.genes.look_up(genes) < 0
+        is_lacking &= fitted.types.profiles.genes.look_up(genes) >= 0
+    return is_lacking
+
+
+def _decoded(
+    fitted: Fitted,
+    readers: Readers,
+    indices: ArrayLike | None,
+    transform_batch: Batches,
+    gene_list: Keys,
+    size: float | None,
+    n_draws: int,
+) -> tuple[pd.Index, pd.Index, np.ndarray]:
     reader = readers.given.in_chunks_of(CELLS_PER_DECODING)
     batches, model = batch_numbers(fitted, transform_batch), fitted.projection
     transfer = Transfer(fitted, reader, batches)
-    size = None if library_size == "latent" else positive_number("library_size", library_size)
     names, columns, others = _genes(fitted, readers, gene_list, batches)
     if n_draws:
         model = fitted.count_model("Drawing codes")
@@ -94,6 +137,7 @@ def likelihood_parameters(
 ) -> dict[str, np.ndarray]:
     """The mean and the inverse dispersion of each count."""
     model = fitted.count_model("`get_likelihood_parameters`")
+    reader.require_model_genes("`get_likelihood_parameters`")
     means = np.asarray(
         table(fitted, Readers(reader), indices, None, None, "latent", n_samples, give_mean)
     )
@@ -110,6 +154,7 @@ def sample(
     seed: int,
 ) -> np.ndarray:
     """Negative binomial counts, as cells by genes, and by samples if there are several."""
+    readers.given.require_model_genes("Drawing counts")
     if not fitted.schema.are_counts:
         raise InputError("The model was trained on values such as TPM, so it cannot draw counts.")
     n_samples, rng = whole_number("n_samples", n_samples, 1), np.random.default_rng(seed)

@@ -15,6 +15,8 @@ def latent(
 ) -> np.ndarray:
     """The embedding of each cell: at the mean of every arm's q(z|x), or at a draw from it."""
     model = None if give_mean else fitted.count_model("`give_mean=False`")
+    if model is not None:
+        reader.require_model_genes("`give_mean=False`")
 
     def infer(cells: Cells, counts: Tensor) -> list[Tensor]:
         result = of_features(fitted, cells.type_features)

@@ -75,6 +75,11 @@ class Dataset:
             np.random.default_rng(0).choice(rows, min(at_most, len(rows)), replace=False)
         )
 
+    def shuffled_rows(self, at_most: int) -> np.ndarray:
+        """Distinct cells in a random order, which does not depend on their order in the data."""
+        rows = np.unique(self.layout.survey.fingerprints, return_index=True)[1]
+        return np.random.default_rng(0).permutation(rows)[:at_most]
+
     def under(self, covariates: Covariates) -> "Dataset":
         """The same cells, for a model that has come to know more batches."""
         if covariates == self.layout.covariates:

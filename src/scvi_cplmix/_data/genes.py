@@ -9,7 +9,7 @@ from anndata import AnnData
 from anndata.utils import make_index_unique
 
 from scvi_cplmix._data.kinds import kinds_by_name, kinds_by_title
-from scvi_cplmix._messages import InputError, examples, warn
+from scvi_cplmix._messages import InputError, examples
 
 MIN_SHARED = 0.5
 ENSEMBL = re.compile(r"(ENS[A-Z]*\d{6,})(?:\.\d+)?$")
@@ -73,6 +73,8 @@ class Genes(NamedTuple):
 
     def find(self, wanted: "Genes") -> np.ndarray:
         """The column of each wanted gene, or -1. Ids decide first, then names, then symbols."""
+        if all(map(pd.Index.equals, self, wanted)):
+            return np.arange(len(self.names))
         by_name = [(wanted.names, self.names)]
         by_symbol = [(make_index_unique(wanted.symbols), make_index_unique(self.symbols))]
         # Numbers are places, which say nothing about another file.
@@ -143,17 +145,36 @@ def _marked_in_var(adata: AnnData, use_raw: bool) -> tuple[Genes, np.ndarray]:
 
 
 def match(wanted: Genes, present: Genes) -> np.ndarray:
-    """The columns of a model's genes in other data. Too few of them are refused."""
+    """The column of each of a model's genes in other data, or -1."""
     columns = present.find(wanted)
     repeated = present.names[present.names.duplicated()]
     refuse_repeated(repeated[repeated.isin(wanted.names[present.ids[columns] == ""])])
-    if (columns >= 0).mean() < MIN_SHARED:
-        raise InputError(
-            f"{_overlap(columns)} At least half are needed. {_diagnose(wanted, present)}"
-        )
-    if (columns < 0).any():
-        warn(f"{_overlap(columns)} The missing genes are given their mean in the training cells.")
     return columns
+
+
+def require_shared(wanted: Genes, present: Genes, at_least: float) -> None:
+    """Refuse data with too few of some genes, or whose names mostly differ in letter case."""
+    n_shared = (present.find(wanted) >= 0).sum()
+    n_alike = wanted.symbols.str.lower().isin(present.symbols.str.lower()).sum()
+    sides = f"the model has {examples(wanted.names[:2])} and the data {examples(present.names[:2])}"
+    if n_alike >= max(2 * n_shared, at_least):
+        cause = (
+            f"The names differ in letter case: {sides}. For another species, pass `orthologs` to "
+            "`annotate`. Otherwise rename adata.var_names to match."
+        )
+    elif n_shared >= at_least:
+        return
+    elif len({(genes.ids != "").mean() > 0.5 for genes in (wanted, present)}) > 1:
+        cause = (
+            f"One side has only Ensembl ids and the other only symbols: {sides}. "
+            "Add the model's names to adata.var, as 'gene_ids' or 'gene_symbols'."
+        )
+    else:
+        cause = (
+            f"At least {at_least:,.0f} are needed; {sides}. Pass data with all its genes, or for "
+            "another species pass `orthologs` to `annotate`."
+        )
+    raise InputError(f"The data hold {n_shared:,} of the model's {len(wanted.names):,} genes. {cause}")
 
 
 def refuse_repeated(repeated: pd.Index) -> None:
@@ -163,22 +184,6 @@ def refuse_repeated(repeated: pd.Index) -> None:
             f"Gene names are repeated: {examples(repeated.unique())}. "
             "Call `adata.var_names_make_unique()`, or sum the repeated genes."
         )
-
-
-def _overlap(columns: np.ndarray) -> str:
-    return f"The data hold {(columns >= 0).sum():,} of the model's {len(columns):,} genes."
-
-
-def _diagnose(wanted: Genes, present: Genes) -> str:
-    sides = f"the model has {examples(wanted.names[:2])} and the data {examples(present.names[:2])}"
-    if wanted.symbols.str.lower().isin(present.symbols.str.lower()).mean() >= MIN_SHARED:
-        return f"The names differ in letter case: {sides}. Rename adata.var_names to match."
-    if len({(genes.ids != "").mean() > 0.5 for genes in (wanted, present)}) > 1:
-        return (
-            f"One side has only Ensembl ids and the other only symbols: {sides}. "
-            "Add the model's names to adata.var, as 'gene_ids' or 'gene_symbols'."
-        )
-    return f"Pass data with all its genes, or train on the shared ones; {sides}."
 
 
 def _read(var: Any, names: Any) -> tuple[Genes, np.ndarray]:

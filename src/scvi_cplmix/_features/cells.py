@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+NEW = torch.inf
+
 
 class Cells(NamedTuple):
     """Features of cells, one row each."""
@@ -21,13 +23,20 @@ class Cells(NamedTuple):
     """Positions on the axes that were found inside single types, when the user split them."""
     evidence: Tensor
     """What the gene classifier and other modalities add to each category's log-odds, or a 0."""
+    of_leaves: Tensor
+    """The probability of each leaf, for cells of a panel. Otherwise it has no columns."""
+    era: Tensor
+    """How often the model had been extended when it met the cell. New cells have `NEW`."""
 
     @classmethod
     def plain(cls, type_features: Tensor, state_features: Tensor | None = None) -> "Cells":
         """Cells with no depth and no covariates, such as images."""
         state_features = type_features if state_features is None else state_features
         zeros = type_features.new_zeros(len(type_features), 1)
-        return cls(type_features, state_features, zeros[:, 0], zeros, zeros[:, :0], zeros)
+        none = zeros[:, :0]
+        return cls(
+            type_features, state_features, zeros[:, 0], zeros, none, zeros, none, zeros[:, 0] + NEW
+        )
 
     def take(self, rows: Tensor | slice) -> "Cells":
         """Some of the cells."""

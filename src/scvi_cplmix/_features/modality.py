@@ -10,6 +10,7 @@ from scvi_cplmix._data.matrix import CELLS_PER_CHUNK
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.gene_classifier import GeneClassifier
 from scvi_cplmix._features.projection import Projection
+from scvi_cplmix._features.roll import Roll
 
 
 class Modality(nn.Module):
@@ -24,6 +25,7 @@ class Modality(nn.Module):
         self.projection, self.covariates = projection, covariates
         self.correction = Correction(covariates, projection.n_features)
         self.gene_classifier = GeneClassifier()
+        self.roll = Roll()
         self.register_buffer("scale", torch.ones(projection.n_features))
         self.register_buffer("local_axes", torch.zeros(len(projection.mean), 0))
 
@@ -58,6 +60,8 @@ class Modality(nn.Module):
             effects,
             local,
             evidence,
+            features[:, :0],
+            self.roll.eras_of(counts),
         )
 
     def projected(self, type_features: Tensor) -> Tensor:

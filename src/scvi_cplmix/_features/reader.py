@@ -17,6 +17,7 @@ from scvi_cplmix._data.matrix import CELLS_PER_CHUNK
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.modality import Modality
+from scvi_cplmix._features.roll import marks_of
 from scvi_cplmix._features.smoothing import neighbourhood_features
 from scvi_cplmix._seeding import CPU
 
@@ -73,6 +74,17 @@ class CellReader:
         reader.batch_size = min(n_cells, self.batch_size or n_cells)
         return reader
 
+    def unsmoothed(self) -> "CellReader":
+        """The same reader, with each cell's features from its own counts alone."""
+        reader = copy(self)
+        reader.is_smoothed = False
+        return reader
+
+    def enrol(self, era: int) -> None:
+        """Put all cells on the modality's roll."""
+        chunks = self.dataset.model_genes(self.dataset.distinct_rows)
+        self.rna.roll.enter(np.concatenate([marks_of(counts) for _, counts in chunks]), era)
+
     def training_rows(self) -> np.ndarray:
         """All distinct cells, or a uniform sample of as many as training takes."""
         affordable = MAX_SAMPLE_VALUES // len(self.layout.columns)
@@ -83,17 +95,23 @@ class CellReader:
         none = sparse.csr_array((0, len(self.layout.columns)), dtype=np.float32)
         parts = [part for _, part in self.dataset.model_genes(rows)]
         counts = sparse.vstack([none, *parts], format="csr")
-        filled = np.diff(counts.indptr) > 0
+        filled = self._has_counts(rows, counts)
         return rows[filled], counts if filled.all() else counts[filled]
 
     def count_chunks(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
         """The same, dense and a chunk at a time."""
         for wanted, counts in self.dataset.model_genes(rows, self.batch_size):
-            filled = np.diff(counts.indptr) > 0
+            filled = self._has_counts(wanted, counts)
             yield (
                 wanted[filled],
                 dense(counts if filled.all() else counts[filled], self.device),
             )
+
+    def _has_counts(self, rows: np.ndarray, counts: sparse.csr_array) -> np.ndarray:
+        return np.diff(counts.indptr) > 0
+
+    def require_model_genes(self, purpose: str) -> None:
+        """Pass, since these data have enough of them for the arms' encoders."""
 
     def chunks(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Cells, Tensor]]:
         """The cells in the sorted `rows` and their counts, a chunk at a time."""

@@ -9,10 +9,11 @@ from anndata import AnnData
 from mudata import MuData
 from torch import Tensor
 
-from scvi_cplmix._config import COMPONENT_RULE, Settings, TypeRule
+from scvi_cplmix._config import COMPONENT_RULE, MIN_GENES, Settings, TypeRule
 from scvi_cplmix._data.dataset import Dataset
+from scvi_cplmix._data.genes import MIN_SHARED, require_shared
 from scvi_cplmix._data.overlay import check_overlay
-from scvi_cplmix._data.padding import unmeasured
+from scvi_cplmix._data.padding import padded
 from scvi_cplmix._data.schema import Schema
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.projection import Projection
@@ -21,7 +22,7 @@ from scvi_cplmix._fitted.count_model import CountModel
 from scvi_cplmix._fitted.network import Companion, Network
 from scvi_cplmix._fitted.progress import Progress
 from scvi_cplmix._graph.prior import TypePrior
-from scvi_cplmix._messages import InputError
+from scvi_cplmix._messages import InputError, warn
 from scvi_cplmix._nn.mixture import LOG_FLOOR, Mixture
 from scvi_cplmix._taxonomy.catalogue import Catalogue
 from scvi_cplmix._taxonomy.levels import Level
@@ -67,6 +68,16 @@ class Fitted:
     def dataset(self, data: AnnData | MuData) -> Dataset:
         """Check any data against the model."""
         dataset = self.schema.read(data)
+        is_shared = dataset.layout.columns >= 0
+        if is_shared.mean() < MIN_SHARED and self.catalogue is None:
+            require_shared(self.schema.known_genes, dataset.genes, MIN_SHARED * len(is_shared))
+        elif is_shared.mean() < MIN_SHARED:
+            require_shared(self.types.profiles.genes, dataset.genes, MIN_GENES)
+        elif not is_shared.all():
+            warn(
+                f"The data hold {is_shared.sum():,} of the model's {len(is_shared):,} genes. The "
+                "missing genes are given their mean in the training cells."
+            )
         if dataset.layout.graph is not None and not self.started_on(dataset):
             self._check_graph(dataset)
         return dataset
@@ -129,21 +140,27 @@ class Fitted:
     def reader(self, dataset: Dataset, batch_size: int | None = None) -> CellReader:
         """The cells of a dataset, as this model sees them."""
         smooth = isinstance(self.network.graph_prior, TypePrior)
-        missing = (
-            None
-            if self.catalogue is None
-            else unmeasured(dataset, self.catalogue.summaries.shares.numpy())
-        )
         reader = CellReader(
             self.network.rna,
             dataset,
             smooth=smooth,
-            unmeasured=missing,
+            unmeasured=None if self.catalogue is None else self._unmeasured(dataset),
             batch_size=batch_size,
             device=self.device,
         )
         reader.evidence = None if self.catalogue is None else self.evidence(dataset)
         return reader
+
+    def _unmeasured(self, dataset: Dataset) -> np.ndarray:
+        columns = dataset.layout.columns
+        is_padded = padded(dataset, columns, self.types.summaries.shares.numpy())
+        if is_padded.any():
+            warn(
+                f"{is_padded.sum():,} of the model's {len(columns):,} genes are zero in all cells, "
+                "although the training cells express them. They were probably filled in by an "
+                "outer join, and count as missing genes."
+            )
+        return is_padded | (columns < 0)
 
     @property
     def companions(self) -> dict[str, Companion]:
@@ -175,6 +192,8 @@ class Fitted:
 
     def leaves_and_probabilities(self, cells: Cells, level: Level) -> tuple[Tensor, Tensor]:
         """:meth:`leaves`, and a table of cells by leaves whose sums are right at this `level`."""
+        if cells.of_leaves.shape[1]:
+            return self.leaves(cells), cells.of_leaves
         routing, of_categories = self.types.routing, self.of_categories(cells)
         shortened = routing.towards(level.of_leaf)
         of_leaves = shortened.probabilities(of_categories, cells, self.types.n_leaves)
@@ -182,10 +201,14 @@ class Fitted:
 
     def leaves(self, cells: Cells) -> Tensor:
         """Each cell's row in the catalogue."""
+        if cells.of_leaves.shape[1]:
+            return self.types.likeliest(cells.of_leaves)
         return self.types.routing.leaves(self.of_categories(cells), cells)
 
     def groups(self, cells: Cells, level: Level) -> Tensor:
         """The place of each cell's type among the level's names."""
+        if cells.of_leaves.shape[1]:
+            return level.of_leaf[self.leaves(cells)]
         routing = self.types.routing.towards(level.of_leaf)
         return level.of_leaf[routing.leaves(self.of_categories(cells), cells)]
 

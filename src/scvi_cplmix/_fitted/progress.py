@@ -38,6 +38,12 @@ class Progress:
         """From 0 at the first step to 1 after the last."""
         return self.steps_done / self.steps_planned
 
+    def add_steps(self, n_steps: int, logged: dict[str, float]) -> None:
+        """Record steps that were taken beside the planned ones."""
+        self.steps_done += n_steps
+        self.steps_planned += n_steps
+        self.history.append({"step": self.steps_done} | logged)
+
     def follows(self, other: "Progress") -> bool:
         """Whether this is the same model as the other, with all of its edits and steps."""
         if self.model_id != other.model_id or self.steps_done < other.steps_done:

@@ -16,6 +16,7 @@ from scvi_cplmix._fitting.calibration import Trial
 from scvi_cplmix._seeding import seeded
 from scvi_cplmix._taxonomy import growth
 from scvi_cplmix._taxonomy.catalogue import Catalogue
+from scvi_cplmix._taxonomy.profiles import Profiles
 from scvi_cplmix._taxonomy.routing import UNUSED, Division, Routing, division_features
 from scvi_cplmix._taxonomy.summaries import Summaries
 from scvi_cplmix._taxonomy.tree import Tree
@@ -73,10 +74,12 @@ def _of_partition(
     saplings, distances = planting.saplings(partition, kept, 0, labels)
     tree = growth.planted(saplings, distances, fitted.type_rule.class_height)
     codes = sample.cells.type_features
-    tree = planting.with_stability(tree, partition, codes, order.argsort()[leaves])
+    leaves = order.argsort()[leaves]
+    tree = planting.with_stability(tree, partition, codes, leaves)
     given = {node: str(name) for node, name in zip(tree.types, names, strict=True) if name}
     routing = routing.renumbered(order.argsort())
-    return Catalogue(replace(tree, given=given), categories, summaries, routing)
+    profiles = _profiles(fitted, sample, leaves, reader)
+    return Catalogue(replace(tree, given=given), categories, summaries, routing, profiles)
 
 
 def _of_categories(fitted: Fitted, sample: Sample, reader: CellReader | None) -> Catalogue:
@@ -96,7 +99,9 @@ def _of_categories(fitted: Fitted, sample: Sample, reader: CellReader | None) ->
     tree = growth.planted(saplings, distances, CLASS_COSINE_DISTANCE)
     if earlier is not None:
         tree = _named_like(tree, earlier.tree)
-    return Catalogue(tree, categories[order], summaries, routing.renumbered(order.argsort()))
+    routing = routing.renumbered(order.argsort())
+    profiles = _profiles(fitted, sample, order.argsort()[leaves], reader)
+    return Catalogue(tree, categories[order], summaries, routing, profiles)
 
 
 def _to_categories(probabilities: Tensor, must_fill: bool) -> Routing:
@@ -137,7 +142,19 @@ def _refreshed(fitted: Fitted, sample: Sample, reader: CellReader | None) -> Cat
     new = _summaries(fitted, sample, types.routing, leaves, types.categories, reader)
     is_present = leaves.bincount(minlength=types.n_leaves) >= MIN_CELLS
     rows = torch.arange(types.n_leaves) + types.n_leaves * is_present
-    return replace(types, summaries=types.summaries.followed_by(new).take(rows))
+    types = replace(types, summaries=types.summaries.followed_by(new).take(rows))
+    if reader is None:
+        return types
+    profiles = _profiles(fitted, sample, leaves, reader)
+    earlier = profiles.in_own_genes(types.profiles.of_leaves(~is_present))
+    return replace(types, profiles=profiles.of_leaves(is_present).followed_by(earlier))
+
+
+def _profiles(fitted: Fitted, sample: Sample, leaves: Tensor, reader: CellReader | None) -> Profiles:
+    """A checkpoint has no data at hand, so it knows only the model's genes until it is resumed."""
+    if reader is None:
+        return Profiles.of(fitted.schema.known_genes, [sample.counts], sample.cells, leaves)
+    return Profiles.of_rows(reader.dataset, sample.rows, sample.cells, leaves)
 
 
 def _summaries(

@@ -34,6 +34,7 @@ def fit(fitted: Fitted, reader: CellReader, options: Options) -> Course:
     sample = begun.sample
     others = companions.read(fitted, reader.layout, sample.rows, sample.cells)
     fitted.progress.data_digest = reader.dataset.digest
+    reader.enrol(era=0)
     if not settings.recipe.guided:
         shallow = thinning.shallow_copies(reader, sample)
         return scheduled(fitted, reader, sample, others, batch_size, None, shallow)

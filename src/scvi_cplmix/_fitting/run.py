@@ -17,12 +17,12 @@ from scvi_cplmix._data.dataset import Dataset
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._fitted.network import Network
-from scvi_cplmix._fitting import paths
+from scvi_cplmix._fitting import extension, paths
 from scvi_cplmix._fitting.course import Course
 from scvi_cplmix._graph.prior import PairwiseStatePrior
 from scvi_cplmix._io.folder import Folder
 from scvi_cplmix._messages import InputError, logger, warn
-from scvi_cplmix._query.adaptation import adapt
+from scvi_cplmix._query import adaptation, reading
 from scvi_cplmix._seeding import CPU, seeded
 from scvi_cplmix._train import lightning
 from scvi_cplmix._train.options import Options
@@ -44,16 +44,21 @@ def train(
 ) -> None:
     """Train a copy of `fitted`, and `deliver` it. A run that stops early delivers a usable one."""
     folder = Folder(options.checkpoint_dir) if options.checkpoint_dir else None
+    is_query = bool(fitted.progress.data_digest) and not fitted.started_on(dataset)
+    if is_query:
+        fitted = adaptation.offshoot(fitted, dataset)
     if folder:
         folder.require_free(fitted)
     fitted = deepcopy(fitted).revised()
     if not fitted.progress.data_digest:
         fitted = replace(fitted, network=Network(fitted.schema, fitted.settings), catalogue=None)
         _run(paths.fit, fitted, fitted.reader(dataset), options, folder, deliver)
-    elif fitted.started_on(dataset):
+    elif not is_query:
         _run(paths.resume, fitted, fitted.reader(dataset), options, folder, deliver)
     else:
-        deliver(adapt(fitted, fitted.reader(dataset)))
+        deliver(fitted := extension.extended(fitted, reading.reader(fitted, dataset), options))
+        if folder:
+            folder.checkpoint(fitted)
 
 
 def _run(

@@ -20,6 +20,7 @@ from scvi_cplmix._messages import InputError, examples, logger, warn
 from scvi_cplmix._seeding import seeded
 from scvi_cplmix._taxonomy import growth
 from scvi_cplmix._taxonomy.catalogue import Catalogue
+from scvi_cplmix._taxonomy.profiles import Profiles
 from scvi_cplmix._taxonomy.routing import Division, division_features
 from scvi_cplmix._taxonomy.summaries import Summaries
 
@@ -33,6 +34,7 @@ def split(
 ) -> tuple[Fitted, pd.DataFrame]:
     """The model with a type divided, and a table of the parts. An unsupported split is not made."""
     place = fitted.types.position(name)
+    reader.require_model_genes("`split_type`")
     n_types = None if n_types is None else whole_number("n_types", n_types, 2)
     room = fitted.settings.max_types - len(fitted.types.names) + 1
     if room < (n_types or 2):
@@ -49,7 +51,7 @@ def split(
         )
     with seeded(fitted.settings.seed):
         look, parts = _proposal(fitted, sample, n_types, room)
-        edited = _with_parts(fitted, sample, place, look, parts, n_cells)
+        edited = _with_parts(fitted, reader, sample, place, look, parts, n_cells)
     table = _table(edited.types, len(fitted.types.names) - 1)
     if len(table) < 2 or (n_types is None and table["supported"].sum() < 2):
         warn(
@@ -103,7 +105,7 @@ def _proposal(
 
 
 def _with_parts(
-    fitted: Fitted, sample: Sample, place: int, look: Look, parts: Partition, n_cells: int
+    fitted: Fitted, reader: CellReader, sample: Sample, place: int, look: Look, parts: Partition, n_cells: int
 ) -> Fitted:
     """The leaves of the type at `place` give way to those of its parts, after all others."""
     types = fitted.types
@@ -124,7 +126,8 @@ def _with_parts(
         return fitted
     leaves = order.argsort()[leaves]
     division.targets = n_kept + order.argsort()
-    routing = types.routing.renumbered((is_kept.cumsum(0) - 1).where(is_kept, n_kept))
+    numbers = (is_kept.cumsum(0) - 1).where(is_kept, n_kept)
+    routing = types.routing.renumbered(numbers)
     routing.divisions.append(division)
 
     before = types.categories[fitted.leaves(sample.cells)]
@@ -138,10 +141,14 @@ def _with_parts(
     saplings, distances = planting.saplings(parts, new, types.tree.next_type_number, labels)
     tree = growth.with_parts(types.tree, types.default.nodes[place], saplings, distances)
     tree = planting.with_stability(tree, parts, look.views.features, n_kept + leaves, types.tree)
+    new_profiles = Profiles.of_rows(reader.dataset, sample.rows, cells, n_kept + leaves)
+    profiles = types.profiles.of_leaves(is_kept, numbers)
+    profiles = profiles.followed_by(types.profiles.in_own_genes(new_profiles))
     catalogue = Catalogue(
         tree,
         torch.cat([types.categories[is_kept], categories]),
         types.summaries.take(is_kept).followed_by(summaries),
         routing,
+        profiles,
     )
     return replace(fitted, network=network, catalogue=catalogue)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.reader import CellReader, Sample
+from scvi_cplmix._features.thinning import kept_by_chance
 from scvi_cplmix._fitted.count_model import CountModel
 
 LEAST_SHARE, MOST_SHARE = 0.05, 0.5
@@ -47,8 +48,4 @@ def thinned(counts: sparse.csr_array, rng: np.random.Generator) -> sparse.csr_ar
     """Each cell keeps each molecule with a chance of its own. None is left empty."""
     depth = counts.sum(1)
     shares = np.exp(rng.uniform(np.log(LEAST_SHARE), np.log(MOST_SHARE), len(depth)))
-    shares = shares.clip(MIN_DEPTH / depth).clip(max=1)
-    molecules = np.ceil(counts.data)  # values such as TPM need not be whole
-    kept = rng.binomial(molecules.astype(np.int64), shares.repeat(np.diff(counts.indptr)))
-    values = (counts.data * kept / molecules).astype(np.float32)
-    return sparse.csr_array((values, counts.indices, counts.indptr), counts.shape)
+    return kept_by_chance(counts, shares.clip(MIN_DEPTH / depth).clip(max=1), rng)

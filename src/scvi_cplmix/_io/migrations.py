@@ -1,6 +1,7 @@
 """Brings the content of an older model file up to date, in place, one version at a time."""
 
 import re
+from dataclasses import asdict
 from hashlib import sha256
 from typing import Any
 
@@ -8,8 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from scvi_cplmix._data.genes import Genes
 from scvi_cplmix._features.gene_classifier import GeneClassifier
+from scvi_cplmix._features.roll import Roll
 from scvi_cplmix._io import leaf_table
+from scvi_cplmix._taxonomy.profiles import Profiles
 
 Weights = dict[str, Tensor]
 FORMAT_1_THRESHOLD = 1.35
@@ -99,6 +103,7 @@ def _from_2(weights: Weights, saved: dict[str, Any]) -> None:
     if "rna.projection.components" in weights:
         weights |= {"rna.projection.score_weights": scores, "rna.projection.usual": usual}
     weights |= GeneClassifier().state_dict(prefix="rna.gene_classifier.")
+    weights |= Roll().state_dict(prefix="rna.roll.")
     saved["data_file_"] = "adata.h5ad" if saved.pop("has_data_") else None
     saved["settings_"]["recipe"]["type_rule"] = None
     saved["rows_"] = [None, None]
@@ -109,6 +114,25 @@ def _from_2(weights: Weights, saved: dict[str, Any]) -> None:
     progress["revisions"] = [sha256(repr(outcome).encode()).hexdigest()]
     if types:
         leaf_table.to_tree(types)
+        types["profiles"] = asdict(_profiles_from_2(types["summaries"], saved["schema_"]))
+
+
+def _profiles_from_2(summaries: dict[str, Tensor], schema: dict[str, Any]) -> Profiles:
+    """Each leaf is one profile. Only the model's own genes were kept."""
+    genes = Genes.named(schema["genes"], schema["gene_ids"], schema["gene_symbols"])
+    sizes = summaries["sizes"].clamp_min(1)
+    molecules = sizes * summaries["depth_trends"][:, 1].exp()
+    shares = summaries["shares"]
+    shares = shares + (shares.mean(0) + 1e-7) / (sizes[:, None] + 1)  # no gene is ever impossible
+    return Profiles(
+        [list(names) for names in genes],
+        normalize(shares, 1).log().half(),
+        torch.arange(len(sizes)),
+        sizes,
+        molecules,
+        summaries["centres"],
+        summaries["decoded_centres"],
+    )
 
 
 STEPS = [_from_1, _from_2]

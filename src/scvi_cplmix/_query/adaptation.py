@@ -1,7 +1,4 @@
-"""Trains a reference on new cells: learns their batches and adds their new types.
-
-Nothing that the reference has learned is changed, so its own cells keep their labels.
-"""
+"""Adds a query's new types and batches to a reference."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -11,91 +8,88 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scvi_cplmix._config import MAX_COVARIATE_COLUMNS, MIN_TYPE_SIZE
-from scvi_cplmix._features.reader import CellReader
+from scvi_cplmix._config import MAX_COVARIATE_COLUMNS
+from scvi_cplmix._data.dataset import Dataset
+from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._messages import examples, logger
-from scvi_cplmix._query import unknown
-from scvi_cplmix._seeding import seeded
+from scvi_cplmix._query.reading import shared_genes
 from scvi_cplmix._taxonomy import growth
-from scvi_cplmix._taxonomy.levels import NO_TYPE
+from scvi_cplmix._taxonomy.profiles import Profiles
 from scvi_cplmix._taxonomy.routing import Division
 from scvi_cplmix._taxonomy.summaries import Summaries
 
-BORDER = 0.6
-"""How far along the way from a known leaf to a new type a cell must be, to change over."""
-SHARPNESS = 20.0
 
-
-def offshoot(fitted: Fitted) -> Fitted:
-    """The same trained model under another id, so that neither is saved over the other."""
+def offshoot(fitted: Fitted, query: Dataset) -> Fitted:
+    """The model under an id for this query, so that it is not saved over its reference."""
     _ = fitted.types
-    return replace(fitted, progress=replace(fitted.progress, model_id=uuid4().hex))
+    if fitted.progress.model_id.endswith(mark := query.digest[:8]):
+        return fitted
+    return replace(fitted, progress=replace(fitted.progress, model_id=uuid4().hex + mark))
 
 
-@seeded(0)
-def adapt(reference: Fitted, reader: CellReader) -> Fitted:
-    """The reference, with what the reader's cells add to it."""
-    fitted = offshoot(replace(reference, network=deepcopy(reference.network)))
-    sample, expression = unknown.sample(reader)
-    candidates = unknown.find(reference, reader, sample, expression)
-    counts, cells = sample.counts, sample.cells
-    groups, before = candidates.of(cells, expression), reference.leaves(cells)
-    groups[reference.types.default.of_leaf[before] == NO_TYPE] = NO_TYPE
-    for group in groups[groups != NO_TYPE].unique():
-        if (members := groups == group).sum() >= MIN_TYPE_SIZE:
-            rna, inside = fitted.network.rna, cells.take(members)
-            sources = fitted.leaves(inside._replace(local=expression[members] @ rna.local_axes))
-            fitted = _with_type(fitted, expression[members], sources)
-            inside = inside._replace(local=expression[members] @ rna.local_axes)
-            new = Summaries.of(
-                rna,
-                fitted.mixture,
-                inside,
-                counts[members.numpy()],
-                torch.zeros_like(before[members]),
-                fitted.types.categories[-1:],
-                reader.missing,
-            )
-            summaries = fitted.types.summaries.followed_by(new)
-            fitted = replace(fitted, catalogue=replace(fitted.types, summaries=summaries))
-    added = fitted.types.names[len(reference.types.names) :]
-    logger.info(
-        "These are not the cells that the model was trained on, so its types stay as they are. "
-        + (
-            f"Added {len(added)} that it lacked: {examples(added, 8)}."
-            if added
-            else "There is no new one."
-        )
+def enrolled(fitted: Fitted, reader: CellReader | None) -> Fitted:
+    """Formats 1 and 2 kept no roll of their cells. Given a `reader` of those, it is made up."""
+    if reader is None or len(fitted.network.rna.roll.marks):
+        return fitted
+    fitted = deepcopy(fitted)
+    fitted.reader(reader.dataset).enrol(era=0)
+    return fitted
+
+
+def with_types(
+    fitted: Fitted,
+    reader: CellReader,
+    sample: Sample,
+    is_member: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    era: int,
+) -> Fitted:
+    """With a leaf for each column of `is_member`, which takes the cells beyond its linear border."""
+    types, rna = fitted.types, fitted.network.rna
+    n_features = len(rna.scale) + rna.local_axes.shape[1]
+    rna.local_axes = torch.cat([rna.local_axes, weight], 1)
+    before = fitted.leaves(sample.cells)
+    tree, parents, divisions = types.tree, [], list(types.routing.divisions)
+    for k, inside in enumerate(is_member.T):
+        parents.append(int(before[inside].mode().values))
+        tree = growth.with_new_class(tree, parents[-1])
+        reading = torch.zeros(n_features + k + 1, 2)
+        reading[-1, 1] = 1
+        offsets = torch.tensor([0, bias[k]])
+        for source in before[inside].unique():
+            targets = torch.tensor([source, types.n_leaves + k])
+            divisions.append(Division(source[None], targets, reading, offsets, era))
+
+    places = is_member.any(1).nonzero()[:, 0]
+    new, leaves = sample.take(places.numpy()), is_member[places].long().argmax(1)
+    categories = types.categories[parents]
+    summaries = Summaries.of(
+        rna, fitted.mixture, new.cells, new.counts, leaves, categories, reader.missing
     )
-    return _with_batches(fitted, reader)
+    scale = len(reader.dataset.distinct_rows) / len(sample.rows)
+    summaries.sizes = (summaries.sizes * scale).round().long()
+    catalogue = replace(
+        types,
+        tree=tree,
+        categories=torch.cat([types.categories, categories]),
+        summaries=types.summaries.followed_by(summaries),
+        routing=replace(types.routing, divisions=divisions),
+        profiles=types.profiles.followed_by(_profiles(fitted, reader, new, types.n_leaves + leaves)),
+    )
+    return replace(fitted, catalogue=catalogue)
 
 
-def _with_type(fitted: Fitted, expression: Tensor, sources: Tensor) -> Fitted:
-    """With a new leaf, and a way to it from each leaf that its cells fall in now."""
-    types, rna, mean = fitted.types, fitted.network.rna, expression.mean(0)
-    new = types.n_leaves
-    parent = int(sources.mode().values)
-    routing = replace(types.routing, divisions=list(types.routing.divisions))
-    is_clear = expression.var(0) * 9 / len(expression)
-    for source in sources.unique():
-        known = types.summaries.expression[source]
-        step = (mean - known) * ((mean - known).square() > is_clear)
-        axis = step / step.square().sum().clamp_min(1e-9)
-        rna.local_axes = torch.cat([rna.local_axes, axis[:, None]], 1)
-        weight = torch.zeros(len(rna.scale) + rna.local_axes.shape[1], 2)
-        weight[-1, 1], bias = (
-            SHARPNESS,
-            torch.stack([torch.zeros(()), -SHARPNESS * (known @ axis + BORDER)]),
-        )
-        routing.divisions.append(Division(source[None], torch.tensor([source, new]), weight, bias))
-    tree = growth.with_new_class(types.tree, parent)
-    categories = torch.cat([types.categories, types.categories[[parent]]])
-    grown = replace(types, tree=tree, categories=categories, routing=routing)
-    return replace(fitted, catalogue=grown)
+def _profiles(fitted: Fitted, reader: CellReader, new: Sample, leaves: Tensor) -> Profiles:
+    """Of the new types, in the reference's genes."""
+    known, shared = fitted.types.profiles, shared_genes(fitted, reader)
+    own = Profiles.of(known.genes.take(shared.known), [shared.counts(new.rows)], new.cells, leaves)
+    columns = np.full(len(shared.columns), -1)
+    columns[shared.known] = np.arange(len(shared.known))
+    return known.in_own_genes(own, columns)
 
 
-def _with_batches(fitted: Fitted, reader: CellReader) -> Fitted:
+def with_batches(fitted: Fitted, reader: CellReader) -> Fitted:
     """With the shift of each new batch, so that a few of its cells map as all of them did."""
     covariates, layout = fitted.schema.covariates, reader.layout
     key, batches = covariates.batch_key, layout.batches

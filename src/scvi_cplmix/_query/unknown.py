@@ -1,7 +1,7 @@
 """Finds the cells that belong to no known type, and sorts them into candidates for new ones.
 
 One cell is too noisy to tell a new sibling from a known type. So the data are clustered, and each
-cluster's mean expression is compared with that of the types that its cells were given.
+cluster is compared with the reference's profiles of the types that its cells were given.
 """
 
 from dataclasses import replace
@@ -9,50 +9,77 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy import sparse
 from scipy.cluster import hierarchy
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from scvi_cplmix._config import MIN_CELLS, MIN_TYPE_SIZE
+from scvi_cplmix._data.gene_choice import most_variable
+from scvi_cplmix._data.matrix import CELLS_PER_CHUNK
 from scvi_cplmix._discovery.consensus import linkage
 from scvi_cplmix._discovery.discriminant import direction, linear_discriminant
-from scvi_cplmix._discovery.local import look_again
+from scvi_cplmix._discovery.local import N_GENES, look_again
 from scvi_cplmix._discovery.partition import UNMERGED, propose
-from scvi_cplmix._features.cells import Cells, group_means
 from scvi_cplmix._features.dense import dense
+from scvi_cplmix._features.projection import log_normalise
 from scvi_cplmix._features.reader import CellReader, Sample
+from scvi_cplmix._features.roll import marks_of
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._query.depth import lost_to_depth
+from scvi_cplmix._query import departures
+from scvi_cplmix._query.changes import Changes, Known
+from scvi_cplmix._query.reading import PanelReader, shared_genes
+from scvi_cplmix._query.shared_genes import SharedGenes
 from scvi_cplmix._seeding import seeded
 from scvi_cplmix._taxonomy.levels import NO_TYPE
 
 MAX_CELLS = 10_000
 CLUSTERING = replace(UNMERGED, resolution=2.0)
-N_MARKERS = 10
-VARIANCE_FLOOR = 0.1
-UNKNOWN_ABOVE = 1.85
-USUAL_DEPARTURE = 0.4, 2.0
-"""Within these bounds, the bar rises with the root of what populations usually show here."""
-SAME_CANDIDATE = 4.0
-ALIKE_IN_GENES = 0.05
-"""Types this close, over the spread of their cells, may be parted by another modality alone."""
+N_AXES = 15
+SAME_CANDIDATE = 0.8
+"""New clusters that depart from each other by less than this are one candidate."""
 NOVEL_ALONE = 2.0
 """A cell with this many times the usual novelty is unknown, whatever its cluster is."""
 
 
 class Candidates(NamedTuple):
-    """The clusters of some data, and the new type that each may belong to."""
+    """The new type that each cell of a sample may belong to, and a way to tell that of others."""
 
+    sample: Sample
+    of_cells: np.ndarray
+    """From 0 up, the largest first; or `NO_TYPE` for a cell of a known type."""
+    shared: SharedGenes | None = None
+    clusters: "_Clusters | None" = None
+    of_clusters: Tensor | None = None
+
+    def of_all_cells(self, reader: CellReader) -> np.ndarray:
+        """For each row of the data."""
+        result = np.full(reader.dataset.n_cells, NO_TYPE)
+        result[self.sample.rows] = self.of_cells
+        if self.shared is None or self.clusters is None or self.of_clusters is None:
+            return result
+        others = np.setdiff1d(np.arange(len(result)), self.sample.rows)
+        for first in range(0, len(others), CELLS_PER_CHUNK):
+            rows = others[first : first + CELLS_PER_CHUNK]
+            counts = self.shared.counts(rows)
+            found = self.of_clusters[self.clusters.of(counts)].numpy()
+            result[rows] = np.where(np.diff(counts.indptr) > 0, found, NO_TYPE)
+        return result
+
+
+class _Clusters(NamedTuple):
+    """A linear classifier of the sample's clusters, on the genes that vary most in the query."""
+
+    genes: np.ndarray
+    target: float
     axes: Tensor
+    origin: Tensor
     weight: Tensor
     bias: Tensor
-    of_cluster: Tensor
-    """From 0 up, the largest first; or `NO_TYPE` for a cluster of a known type."""
 
-    def of(self, cells: Cells, expression: Tensor) -> Tensor:
-        """The candidate of each cell."""
-        return self.of_cluster[
-            (_features(cells, expression @ self.axes) @ self.weight + self.bias).argmax(1)
-        ]
+    def of(self, counts: sparse.csr_array) -> Tensor:
+        positions = _expression(counts, self.genes, self.target) @ self.axes - self.origin
+        return (direction(positions) @ self.weight + self.bias).argmax(1)
 
 
 def is_unknown(candidate: np.ndarray, novelty: np.ndarray) -> np.ndarray:
@@ -62,134 +89,69 @@ def is_unknown(candidate: np.ndarray, novelty: np.ndarray) -> np.ndarray:
     return (candidate != NO_TYPE) | (novelty > NOVEL_ALONE * usual)
 
 
-def _features(cells: Cells, local: Tensor) -> Tensor:
-    return torch.cat([direction(cells.type_features), local], 1)
-
-
-def sample(reader: CellReader) -> tuple[Sample, Tensor]:
-    """The cells among which new types are sought, and their expression."""
-    found = reader.sample(reader.dataset.sample_rows(MAX_CELLS))
-    return found, reader.expression(found.cells, dense(found.counts, reader.device))
+def sample(reader: CellReader) -> Sample:
+    """The cells among which new types are sought, in an order that does not follow the data's."""
+    found = reader.sample(np.sort(reader.dataset.shuffled_rows(MAX_CELLS)))
+    return found.take(np.lexsort([marks_of(found.counts), found.cells.log_depth.numpy()]))
 
 
 @seeded(0)
-def find(fitted: Fitted, reader: CellReader, sample: Sample, expression: Tensor) -> Candidates:
+def find(fitted: Fitted, reader: CellReader, sample: Sample) -> Candidates:
     """Cluster a :func:`sample` of the reader's cells, and judge each cluster."""
-    rna, (rows, counts, cells, _) = fitted.network.rna, sample
-    if len(rows) < MIN_TYPE_SIZE:
-        return Candidates(
-            torch.zeros(counts.shape[1], 0),
-            torch.zeros(len(rna.scale), 1),
-            torch.zeros(1),
-            torch.tensor([NO_TYPE]),
-        )
-    axes, positions, views = look_again(counts, expression, cells.type_features, n_arms=1)
+    none = Candidates(sample, np.full(len(sample.rows), NO_TYPE))
+    if len(sample.rows) < MIN_TYPE_SIZE:
+        return none
+    shared = shared_genes(fitted, reader)
+    counts = shared.counts(sample.rows)
+    codes = None if isinstance(reader, PanelReader) else sample.cells.type_features
+    clusters, classifier = _clustered(counts, codes)
+
+    profiles = fitted.types.profiles
+    type_of_leaves = fitted.types.type_of_leaves()
+    types = type_of_leaves[fitted.leaves(sample.cells)]
+    known = Known(profiles.shares(shared.known), profiles.molecules, type_of_leaves[profiles.leaves])
+    genes = classifier.genes
+    nearest = _nearest(counts[:, genes], known.shares[:, genes], types[:, None] == known.types)
+    changes = Changes.of(counts, clusters.numpy(), nearest, known)
+    is_new, recurring = departures.judged(changes, clusters, types)
+    if not is_new.any():
+        return none
+    of_clusters = torch.full([len(is_new)], NO_TYPE)
+    parts = changes.observed - recurring, changes.variances, clusters.bincount()
+    of_clusters[is_new] = _grouped(*(part[is_new] for part in parts))
+    return Candidates(sample, of_clusters[clusters].numpy(), shared, classifier, of_clusters)
+
+
+def _expression(counts: sparse.csr_array, genes: np.ndarray, target: float) -> Tensor:
+    return log_normalise(dense(counts[:, genes]), torch.from_numpy(counts.sum(1)), target)
+
+
+def _clustered(counts: sparse.csr_array, codes: Tensor | None) -> tuple[Tensor, _Clusters]:
+    """In the query's own components beside any `codes`, which need not show a new type."""
+    genes = np.flatnonzero(most_variable(counts, N_GENES))
+    target = float(np.median(counts.sum(1)))
+    expression = _expression(counts, genes, target)
+    axes, positions, views = look_again(counts[:, genes], expression, codes, 1, N_AXES)
     clusters = torch.from_numpy(propose(views._replace(counts=None), CLUSTERING).leaves)
-    n_clusters = int(clusters.max()) + 1
-    weight, bias = linear_discriminant(_features(cells, positions), clusters, n_clusters, 0.3)
-    populations = _grouped(expression, clusters)
-    leaves = fitted.leaves(cells)
-    deepened = lost_to_depth(fitted, leaves, cells.log_depth).add_(expression)
-    departure = _departures(fitted, leaves, clusters, populations, deepened, reader.missing)
-    of_population = group_means(departure, populations, int(populations.max()) + 1)
-    departure = departure.maximum(of_population[populations])
-    usual = _typical(departure[:, None], populations).clamp(*USUAL_DEPARTURE)
-    is_new, of_cluster = (
-        departure > UNKNOWN_ABOVE * usual.sqrt(),
-        torch.full((n_clusters,), NO_TYPE),
-    )
-    groups = populations[is_new].unique(return_inverse=True)[1]
-    of_cluster[is_new] = (
-        groups.bincount(clusters.bincount()[is_new])
-        .argsort(descending=True, stable=True)
-        .argsort()[groups]
-    )
-    return Candidates(axes, weight, bias, of_cluster)
+    origin = positions.mean(0)
+    border = linear_discriminant(direction(positions - origin), clusters, int(clusters.max()) + 1, 0.3)
+    return clusters, _Clusters(genes, target, axes, origin, *border)
 
 
-def _departures(
-    fitted: Fitted,
-    leaves: Tensor,
-    clusters: Tensor,
-    populations: Tensor,
-    expression: Tensor,
-    missing: Tensor | None,
-) -> Tensor:
-    """How far each cluster is from its cells' leaves: in its best markers, and over all genes.
-
-    The second is relative to the distance between known types. The result is their geometric mean.
-    """
-    types = fitted.types
-    summaries, sizes = types.summaries, clusters.bincount()[:, None]
-    genes = slice(None) if missing is None else ~missing
-    known, n_clusters = summaries.expression[:, genes], len(sizes)
-    residuals = expression[:, genes] - known[leaves]
-    own, expected = (
-        group_means(residuals, clusters, n_clusters),
-        group_means(known[leaves], clusters, n_clusters),
-    )
-    variance = (group_means(residuals.square_(), clusters, n_clusters) - own.square()).clamp_min(0)
-    n_known = group_means(summaries.sizes[leaves, None].float(), clusters, n_clusters).clamp_min(1)
-    noise = variance * (1 / (sizes - 1).clamp_min(1) + 1 / n_known)
-    # What most populations have in common is an effect of the batch.
-    views = torch.stack([own, own - _typical(own, populations)])
-    markers = _marker_strength(views.square().amin(0) - 3 * noise, variance)
-    if len(types.names) == 1:
-        return markers / SAME_CANDIDATE
-    # Shallow cells have less of everything.
-    views -= (
-        expected
-        * (views * expected).sum(2, keepdim=True)
-        / expected.square().sum(1, keepdim=True).clamp_min(1e-9)
-    )
-    nearest = _spacing(fitted, known)
-    spacing = torch.cat([nearest, torch.tensor([1e30])])[types.default.of_leaf[leaves]]
-    overall = (views.square() - noise).sum(2).amin(0) / group_means(spacing, clusters, n_clusters)
-    return (markers.clamp_min(0) * overall.clamp_min(0)).sqrt()
+def _nearest(counts: sparse.csr_array, shares: Tensor, is_allowed: Tensor) -> np.ndarray:
+    """The most probable of each cell's allowed profiles. So a treated cell finds a treated one."""
+    log_likelihood = dense(counts).log1p_() @ normalize(shares, 1).log().T
+    return (log_likelihood - 1e9 * ~is_allowed).argmax(1).numpy()
 
 
-def _spacing(fitted: Fitted, expression: Tensor) -> Tensor:
-    """The squared distance from each type to the nearest that its genes tell it from."""
-    level, sizes = fitted.types.default, fitted.types.summaries.sizes
-    centres = level.means(expression, sizes)
-    distances = torch.cdist(centres, centres).square().fill_diagonal_(torch.inf)
-    misfits = level.means(fitted.types.summaries.misfits[:, None], sizes)
-    margin = 2 * misfits / level.sums(sizes)[:, None]  # twice the noise of a mean
-    if fitted.companions:
-        margin += ALIKE_IN_GENES * misfits / 2
-    return distances.masked_fill(distances < margin + margin.T, 1e30).amin(1).clamp_min(1e-9)
-
-
-def _typical(of_clusters: Tensor, populations: Tensor) -> Tensor:
-    """The median row of the populations. With too few of them to tell, it is 0."""
-    n_populations = int(populations.max()) + 1
-    return group_means(of_clusters, populations, n_populations).median(0).values * (
-        n_populations > 2
-    )
-
-
-def _marker_strength(squares: Tensor, variance: Tensor) -> Tensor:
-    """The mean squared effect size of the genes that differ most."""
-    return (
-        (squares / (variance + VARIANCE_FLOOR))
-        .topk(min(N_MARKERS, squares.shape[-1]))
-        .values.mean(-1)
-    )
-
-
-def _grouped(expression: Tensor, clusters: Tensor) -> Tensor:
-    """The population of each cluster. Clusters that no markers part are one."""
-    sizes, n_clusters = clusters.bincount(), int(clusters.max()) + 1
-    if n_clusters == 1:
-        return torch.zeros(1, dtype=torch.long)
-    means = group_means(expression, clusters, n_clusters)
-    variances = group_means((expression - means[clusters]).square(), clusters, n_clusters)
-    noise = variances / (sizes[:, None] - 1).clamp_min(1)
-    apart = [
-        _marker_strength(
-            (means - means[k]).square() - 3 * (noise + noise[k]), (variances + variances[k]) / 2
-        )
-        for k in range(n_clusters)
-    ]
-    merges = linkage(torch.stack(apart).clamp_min(0).double().numpy())
-    return torch.from_numpy(hierarchy.fcluster(merges, SAME_CANDIDATE, "distance") - 1).long()
+def _grouped(observed: Tensor, variances: Tensor, sizes: Tensor) -> Tensor:
+    """The candidate of each new cluster, numbered by size."""
+    groups = torch.zeros(len(observed), dtype=torch.long)
+    if len(groups) > 1:
+        apart = [
+            departures.departure(observed - own, variances + noise)
+            for own, noise in zip(observed, variances, strict=True)
+        ]
+        merges = linkage(torch.stack(apart).double().numpy())
+        groups = torch.from_numpy(hierarchy.fcluster(merges, SAME_CANDIDATE, "distance") - 1).long()
+    return groups.bincount(sizes).argsort(descending=True, stable=True).argsort()[groups]

@@ -5,11 +5,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from scvi_cplmix._features.cells import group_sums
 from scvi_cplmix._messages import InputError, examples
 from scvi_cplmix._taxonomy import levels
-from scvi_cplmix._taxonomy.levels import Level, LevelKey
+from scvi_cplmix._taxonomy.levels import NO_TYPE, Level, LevelKey
+from scvi_cplmix._taxonomy.profiles import Profiles
 from scvi_cplmix._taxonomy.routing import Division, Routing
 from scvi_cplmix._taxonomy.summaries import Summaries
 from scvi_cplmix._taxonomy.tree import Node, Tree
@@ -24,6 +27,7 @@ class Catalogue:
     """The arms' category under which the leaf's cells have their state."""
     summaries: Summaries
     routing: Routing
+    profiles: Profiles
     types_at: LevelKey = "default"
     """The level whose nodes count as the types. Only a passing view of a model has another."""
 
@@ -37,6 +41,7 @@ class Catalogue:
             saved["categories"],
             Summaries(**saved["summaries"]),
             Routing(**saved["routing"] | {"divisions": divisions}),
+            Profiles(**saved["profiles"]),
         )
 
     def at(self, level: LevelKey) -> "Catalogue":
@@ -61,6 +66,16 @@ class Catalogue:
     def n_leaves(self) -> int:
         """The number of rows."""
         return len(self.categories)
+
+    def type_of_leaves(self) -> Tensor:
+        """A number for each leaf's type. Each dropped leaf has one of its own."""
+        own = len(self.names) + torch.arange(self.n_leaves)
+        return own.where(self.default.of_leaf == NO_TYPE, self.default.of_leaf)
+
+    def likeliest(self, of_leaves: Tensor) -> Tensor:
+        """Each cell's most probable leaf within its most probable category, which no edit moves."""
+        of_categories = group_sums(of_leaves.T, self.categories, int(self.categories.max()) + 1)
+        return of_leaves.where(self.categories == of_categories.argmax(0)[:, None], -1).argmax(1)
 
     def position(self, name: object) -> int:
         """The place of a type among :attr:`names`."""

@@ -21,6 +21,8 @@ class Division:
     targets: Tensor
     weight: Tensor
     bias: Tensor
+    era: int = 0
+    """Cells that the model met before this extension keep their leaf."""
 
     @classmethod
     def fit(
@@ -79,7 +81,8 @@ class Routing:
             return leaves
         features = division_features(cells)
         for division in self.divisions:
-            rows = torch.isin(leaves, division.sources).nonzero()[:, 0]
+            is_inside = torch.isin(leaves, division.sources) & (cells.era >= division.era)
+            rows = is_inside.nonzero()[:, 0]
             leaves[rows] = division.targets[division.logits(features[rows]).argmax(1)]
         return leaves
 
@@ -93,8 +96,9 @@ class Routing:
             1, self.entries.clamp_min(0), calibrated
         )
         for division in self.divisions:
-            pooled = result[:, division.sources].sum(1, keepdim=True)
-            result[:, division.sources] = 0
+            is_inside = (cells.era >= division.era)[:, None]
+            pooled = result[:, division.sources].sum(1, keepdim=True) * is_inside
+            result[:, division.sources] *= ~is_inside
             result.index_add_(1, division.targets, pooled * division.logits(features).softmax(1))
         return result
 

@@ -1,0 +1,83 @@
+"""Tells the clusters of a query that are new from those that another batch has merely shifted.
+
+A cluster's *departure* is the mean log fold change of the genes that differ most from its cells'
+profiles, beyond noise. Another technology or condition makes every cluster depart. So what recurs
+in other types is taken off, and the rest is set against what known cells show in this query.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from scvi_cplmix._features.cells import group_means
+from scvi_cplmix._query.changes import Changes
+
+N_MARKERS = 20
+BAR = 0.35
+"""By how much a new type's departure exceeds its allowance."""
+LONE_ALLOWANCE = 1.3
+"""Where no other type shows what the batch does. It is about what another donor does."""
+OWN_RESPONSE = 0.4
+"""How much more than the other types one type may depart, and still be itself."""
+WITH_STRENGTH = 0.6
+"""The allowance that a cluster gets for each unit by which its batch effect exceeds another's."""
+MOST_RESPONSE = 1.5
+"""A cluster may show this many times what recurs in the others."""
+ALIKE = 0.25
+"""The cosine above which two clusters differ in the query as their types do in the reference."""
+SAME_TYPE = 0.5
+
+
+def departure(folds: Tensor, variances: Tensor | None = None) -> Tensor:
+    """Of each row."""
+    sizes = folds.abs() if variances is None else folds.abs() - variances.sqrt()
+    return sizes.topk(min(N_MARKERS, folds.shape[1])).values.clamp_min(0).mean(1)
+
+
+def judged(changes: Changes, clusters: Tensor, types: Tensor) -> tuple[Tensor, Tensor]:
+    """A mask of the new clusters, given each cell's type; and what the batch adds to each gene."""
+    members = one_hot(types.unique(return_inverse=True)[1]).float()
+    composition = group_means(members, clusters, len(changes.observed))
+    main_types = composition.argmax(1)
+    witnesses = _are_alike(changes) & (main_types[:, None] != main_types)
+    recurring = _recurring(changes, witnesses, main_types)
+    folds = changes.observed - changes.expected
+    own = departure((folds - recurring).abs().minimum(folds.abs()), changes.variances)
+
+    # Rows are judged, and columns are what they are measured against.
+    strength = departure(recurring)
+    yardsticks = own + WITH_STRENGTH * (strength[:, None] - strength).clamp_min(0)
+    is_same_type = composition.sqrt() @ composition.sqrt().T > SAME_TYPE
+    best_of_type = yardsticks.where(is_same_type, torch.inf).amin(1)
+    of_others = _median_of_best(yardsticks.where(witnesses, torch.inf), main_types)
+    allowance = (of_others + OWN_RESPONSE).nan_to_num(LONE_ALLOWANCE).minimum(best_of_type)
+    return own > allowance + BAR, recurring
+
+
+def _are_alike(changes: Changes) -> Tensor:
+    """Pairs of clusters. New types have much in common too, but are not arranged like known ones."""
+    observed, expected = (x - x.mean(0) for x in (changes.observed, changes.expected))
+    lengths = _contrasts(observed, observed) * _contrasts(expected, expected)
+    return _contrasts(observed, expected) > ALIKE * lengths.clamp_min(1e-6).sqrt()
+
+
+def _contrasts(a: Tensor, b: Tensor) -> Tensor:
+    """⟨a_k − a_l, b_k − b_l⟩ for each pair of rows."""
+    products = a @ b.T
+    return products.diagonal()[:, None] + products.diagonal() - products - products.T
+
+
+def _recurring(changes: Changes, witnesses: Tensor, types: Tensor) -> Tensor:
+    """The part of each cluster's folds that its `witnesses` show too. Each type has one vote."""
+    folds, levels = changes.observed - changes.expected, changes.levels
+    votes = witnesses / (witnesses.float() @ (types[:, None] == types).float()).clamp_min(1)
+    shared = levels * (votes @ (folds * levels)) / (votes @ levels.square() + 0.1)
+    response = (shared * folds).sum(1) / shared.square().sum(1).clamp_min(1e-6)
+    return shared * response.clamp(0, MOST_RESPONSE)[:, None]
+
+
+def _median_of_best(values: Tensor, types: Tensor) -> Tensor:
+    """Of each row, over the types of the columns. NaN where all are infinite."""
+    best = torch.full((len(values), int(types.max()) + 1), torch.inf)
+    best.scatter_reduce_(1, types.expand_as(values), values, "amin")
+    return best.nan_to_num(posinf=torch.nan).nanmedian(1).values

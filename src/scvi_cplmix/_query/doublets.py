@@ -1,0 +1,116 @@
+"""Scores each cell as a doublet, by a network that tells the data's cells from sums of two."""
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+
+from scvi_cplmix._discovery.discriminant import direction
+from scvi_cplmix._discovery.labels import members
+from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._features.reader import CellReader, Sample
+from scvi_cplmix._features.thinning import kept_by_chance
+from scvi_cplmix._fitted.fitted import Fitted
+from scvi_cplmix._query.reading import PanelReader
+from scvi_cplmix._seeding import seeded
+from scvi_cplmix._taxonomy.levels import NO_TYPE
+
+MIN_CELLS = 50
+N_SUMS = 4000
+THINNED_SHARE = 0.5
+"""Of the sums, those that keep only the counts of the deeper cell."""
+N_HIDDEN, N_STEPS, BATCH_SIZE, LEARNING_RATE = 128, 150, 256, 0.02
+NOISE = 0.2
+"""On the network's input, so that it cannot learn the data's own doublets by heart."""
+PRIOR_LOG_ODDS = -1.5
+DEPTH_WEIGHT, MOST_DEPTH = 1.5, 0.7
+"""Of a cell's log depth over that of its type and batch. It moves the log-odds by 1 at most."""
+LIKELY = 0.5
+
+
+@seeded(0)
+def fit(fitted: Fitted, reader: CellReader, sample: Sample) -> nn.Module | None:
+    """A network whose first output is the log-odds of a sum. The others are those of its types.
+
+    Too few cells get none. Nor does a panel, whose features are those of single profiles.
+    """
+    if len(sample.rows) < MIN_CELLS or isinstance(reader, PanelReader):
+        return None
+    pairs = _pairs(reader.layout.design.take(sample.rows).groups(fitted.schema.covariates))
+    cells, sums = _inputs(sample.cells), _inputs(_summed(reader, sample, pairs))
+    parents = fitted.groups(sample.cells, fitted.types.default)[pairs].T
+    network = nn.Sequential(
+        nn.Linear(cells.shape[1], N_HIDDEN),
+        nn.GELU(),
+        nn.Linear(N_HIDDEN, 1 + len(fitted.types.names)),
+    )
+    with torch.enable_grad():
+        _train(network, cells, sums, parents)
+    return network.requires_grad_(False)
+
+
+def judged(network: nn.Module | None, cells: Cells) -> list[Tensor]:
+    """The log-odds by expression alone, and the two types that a doublet would be of."""
+    if network is None:
+        return [torch.full([cells.n_cells], torch.nan), torch.full((cells.n_cells, 2), NO_TYPE)]
+    output = network(_inputs(cells))
+    chances, types = output[:, 1:].softmax(1).repeat(1, 1 + (output.shape[1] < 3)).topk(2)
+    types %= output.shape[1] - 1
+    # Two cells of one type would give it all of the chance, and two types half each.
+    types[:, 1] = types[:, 0].where(chances[:, 0] > 0.75, types[:, 1])
+    return [output[:, 0], types.sort().values]
+
+
+def scores(log_odds: np.ndarray, log_depth: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
+    """From 0 to 1, with each cell's depth set against that of others in the same `groups`."""
+    usual = pd.Series(log_depth).groupby(groups).transform("median").to_numpy()
+    by_depth = DEPTH_WEIGHT * (log_depth - usual).clip(-MOST_DEPTH, MOST_DEPTH)
+    return torch.from_numpy(log_odds + by_depth + PRIOR_LOG_ODDS).sigmoid().numpy()
+
+
+def named(types: np.ndarray, score: np.ndarray, names: list[str]) -> pd.Categorical:
+    """Such as ``"B + T"``, for the likely doublets."""
+    is_likely = score > LIKELY
+    result = np.full(len(score), None)
+    result[is_likely] = [f"{names[first]} + {names[second]}" for first, second in types[is_likely]]
+    return pd.Categorical(result, pd.Index(sorted(set(result[is_likely])), dtype=str))
+
+
+def _inputs(cells: Cells) -> Tensor:
+    return direction(cells.state_features)
+
+
+def _pairs(batches: np.ndarray) -> np.ndarray:
+    """Two rows of cells. Only those of one batch can share a droplet."""
+    rng = np.random.default_rng(0)
+    partners = np.zeros((N_SUMS // len(batches) + 1, len(batches)), int)
+    for places in members(batches):
+        partners[:, places] = rng.choice(places, (len(partners), len(places)))
+    chosen = rng.permutation(partners.size)[:N_SUMS]
+    return np.stack([chosen % len(batches), partners.ravel()[chosen]])
+
+
+def _summed(reader: CellReader, sample: Sample, pairs: np.ndarray) -> Cells:
+    rng = np.random.default_rng(0)
+    depths = sample.counts.sum(1)[pairs]
+    shares = np.where(rng.random(N_SUMS) < THINNED_SHARE, depths.max(0) / depths.sum(0), 1)
+    counts = kept_by_chance(sample.counts[pairs[0]] + sample.counts[pairs[1]], shares, rng)
+    return reader.unsmoothed().cells(sample.rows[pairs[0]], counts)
+
+
+def _train(network: nn.Module, cells: Tensor, sums: Tensor, parents: Tensor) -> None:
+    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.1, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, total_steps=N_STEPS)
+    is_sum = (torch.arange(2 * BATCH_SIZE) >= BATCH_SIZE).float()
+    for _ in range(N_STEPS):
+        rows, pairs = (torch.randint(len(x), [BATCH_SIZE]) for x in (cells, sums))
+        inputs = torch.cat([cells[rows], sums[pairs]])
+        output = network(inputs + NOISE * torch.randn_like(inputs))
+        loss = binary_cross_entropy_with_logits(output[:, 0], is_sum)
+        of_types = output[BATCH_SIZE:, 1:].repeat_interleave(2, 0)
+        naming = cross_entropy(of_types, parents[pairs].ravel(), ignore_index=NO_TYPE, reduction="sum")
+        optimizer.zero_grad()
+        (loss + 0.1 * naming / BATCH_SIZE).backward()
+        optimizer.step()
+        schedule.step()
