@@ -50,7 +50,7 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
     candidate = unknown.find(fitted, reader, sample).of_all_cells(reader)
     candidate[leaves == NO_TYPE] = NO_TYPE
     new_types = [f"new {k}" for k in range(candidate.max(initial=NO_TYPE) + 1)]
-    batches = reader.layout.design.groups(fitted.schema.covariates)
+    batches = reader.layout.design.groups(fitted.schema.covariates.blocks)
     doublet_score = doublets.scores(log_odds, log_depth, [types.default.of_cells(leaves), batches])
     judged = {
         f"{key}_unknown": unknown.is_unknown(candidate, scores[:, 2]),

@@ -16,7 +16,11 @@ from scvi_cplmix._query.shared_genes import SharedGenes
 
 
 def predicted(
-    fitted: Fitted, reader: CellReader, indices: ArrayLike | None, genes: list[str], size: float | None
+    fitted: Fitted,
+    reader: CellReader,
+    indices: ArrayLike | None,
+    genes: list[str],
+    size: float | None,
 ) -> tuple[pd.Index, pd.Index, np.ndarray]:
     """Cells, genes and expected counts, where the model's genes add up to `size` or the cell's own."""
     profiles = fitted.types.profiles

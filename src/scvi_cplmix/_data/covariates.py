@@ -29,13 +29,12 @@ class Design(NamedTuple):
         """Some of the cells."""
         return Design(self.known[rows], self.unseen[rows])
 
-    def groups(self, covariates: "Covariates") -> np.ndarray:
-        """A number for each combination of batch and categories, such as one library."""
-        levels = [
-            self.known[:, block] @ np.arange(1, block.stop - block.start + 1)
-            for block in covariates.blocks
-        ]
-        return np.unique(np.column_stack([self.unseen, *levels]), axis=0, return_inverse=True)[1].ravel()
+    def groups(self, blocks: list[slice]) -> np.ndarray:
+        """A number for each combination of the levels in some `blocks`, such as one library."""
+        levels = [self.known[:, x] @ np.arange(1, x.stop - x.start + 1) for x in blocks]
+        return np.unique(np.column_stack([self.unseen, *levels]), axis=0, return_inverse=True)[
+            1
+        ].ravel()
 
     def same_as(self, other: "Design") -> bool:
         """Whether every cell has the same covariates in both."""

@@ -174,7 +174,9 @@ def require_shared(wanted: Genes, present: Genes, at_least: float) -> None:
             f"At least {at_least:,.0f} are needed; {sides}. Pass data with all its genes, or for "
             "another species pass `orthologs` to `annotate`."
         )
-    raise InputError(f"The data hold {n_shared:,} of the model's {len(wanted.names):,} genes. {cause}")
+    raise InputError(
+        f"The data hold {n_shared:,} of the model's {len(wanted.names):,} genes. {cause}"
+    )
 
 
 def refuse_repeated(repeated: pd.Index) -> None:

@@ -38,7 +38,9 @@ def anchor(
     cover = _cover(clusters, given, n_names)
     types = _with_bare_parts(types, clusters, given, batches, cover)
     allowed = _names_in_types(types, context.coarse, given, cover)[types]
-    is_anchor = (given >= 0) & allowed[np.arange(len(given)), given]
+    is_witnessed = (given[neighbours] >= 0).sum(1) >= ENOUGH_WITNESSES
+    is_anchor = (given >= 0) & (allowed[np.arange(len(given)), given] | is_witnessed)
+    is_anchor &= allowed.any(1)
     scores = _spread(np.eye(n_names, dtype=np.float32)[given] * is_anchor[:, None], neighbours)
     is_named, directions = allowed.any(1), direction(features)
     for _ in range(N_REFITS + 1):

@@ -4,6 +4,7 @@ Each cell is read by an arm that did not train on it. A cell that the user label
 that arm finds the label. Any other succeeds as often as the arms' own runs put it in its type.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,9 +20,9 @@ from scvi_cplmix._taxonomy.routing import Routing
 
 PRIOR_CELLS = 10
 LOG_TEMPERATURES = -1.0, 5.0
-DEPTH_POWERS = 0.0, 2.0
-SHALLOW_SHARE = 0.25
-"""Below the depth of this share of the training cells, the temperature rises."""
+DEPTH_POWERS = 0.0, 1.0
+FAMILIAR_SHARE = 0.1
+"""Down to this share of the usual counts, the arms have learned from thinned copies."""
 N_HALVINGS = 12
 
 
@@ -30,54 +31,59 @@ class Trial(NamedTuple):
 
     partition: Partition
     cells: Cells
-    shallow: Cells | None
-    """A thinned copy of each."""
+    faint: Cells | None
+    """Copies with fewer counts than the arms have met."""
+    copied: Tensor
+    """The place of the cell behind each copy."""
 
     def with_evidence(self, more: Tensor) -> "Trial":
         """With what other modalities say of each cell."""
-        shallow = None if self.shallow is None else self.shallow.with_evidence(more)
-        return Trial(self.partition, self.cells.with_evidence(more), shallow)
+        faint = None if self.faint is None else self.faint.with_evidence(more[self.copied])
+        return self._replace(cells=self.cells.with_evidence(more), faint=faint)
 
 
 def calibrated(routing: Routing, mixture: Mixture, trial: Trial) -> Routing:
-    """With temperatures at which mean probability equals success rate, also in shallow copies.
+    """With temperatures at which mean probability equals success rate, also in faint copies.
 
     A lone arm has trained on every cell, so its probabilities stay as they are.
     """
-    partition, cells, shallow = trial
-    rows = torch.from_numpy(partition.unseen.any(0)).nonzero()[:, 0]
-    if not len(rows):
+    partition = trial.partition
+    is_held_out = torch.from_numpy(partition.unseen.any(0))
+    if not is_held_out.any():
         return routing
-    arms = torch.from_numpy(partition.unseen.argmax(0))[rows]
+    arms = torch.from_numpy(partition.unseen.argmax(0))
 
-    def logits_of(some: Cells) -> Tensor:
-        some = some.take(rows)
-        of_arms = mixture.log_types_by(arms, some).exp()
-        return routing.weights(with_evidence(of_arms, some.evidence)).log()
+    def logits_of(cells: Cells, arms: Tensor) -> Tensor:
+        of_arms = mixture.log_types_by(arms, cells).exp()
+        return routing.weights(with_evidence(of_arms, cells.evidence)).log()
 
-    logits = logits_of(cells)
+    logits = logits_of(trial.cells, arms)
     found = logits.argmax(1)
-    rates = _success_rates(found, partition, rows)
+    rates = _success_rates(found[is_held_out], partition, is_held_out)
 
     def stated(log_temperatures: Tensor) -> Tensor:
-        return group_means(_confidence(logits, log_temperatures.exp()), found, len(rates))
+        confidence = _confidence(logits[is_held_out], log_temperatures.exp())
+        return group_means(confidence, found[is_held_out], len(rates))
 
     routing = replace(routing, temperatures=_falls_to(rates, stated, LOG_TEMPERATURES).exp())
-    if shallow is None:
+    is_fit = is_held_out[trial.copied]
+    if trial.faint is None or not is_fit.any():
         return routing
 
-    routing.shallow_below = float(cells.log_depth.quantile(SHALLOW_SHARE))
-    of_copies = logits_of(shallow)
-    pinned = torch.from_numpy(partition.pinned)[rows]
-    same = of_copies.argmax(1)
-    successes = (rates[found] * (same == found)).where(pinned < 0, same == pinned)
-    shortfall = (routing.shallow_below - shallow.log_depth[rows]).clamp_min(0)
+    copies, places = trial.faint.take(is_fit), trial.copied[is_fit]
+    of_copies = logits_of(copies, arms[places])
+    again, before = of_copies.argmax(1), found[places]
+    pinned = torch.from_numpy(partition.pinned)[places]
+    successes = (rates[before] * (again == before)).where(pinned < 0, again == pinned)
+    routing.shallow_below = float(trial.cells.log_depth.median()) + math.log(FAMILIAR_SHARE)
+    shortfall = (routing.shallow_below - copies.log_depth).clamp_min(0)
 
     def stated_of_copies(power: Tensor) -> Tensor:
         warmed = of_copies * (-power * shortfall).exp()[:, None]
         return _confidence(warmed, routing.temperatures).mean()
 
-    routing.depth_power = float(_falls_to(successes.mean(), stated_of_copies, DEPTH_POWERS))
+    if shortfall.any():
+        routing.depth_power = float(_falls_to(successes.mean(), stated_of_copies, DEPTH_POWERS))
     return routing
 
 
@@ -85,7 +91,9 @@ def _confidence(logits: Tensor, temperatures: Tensor) -> Tensor:
     return (logits / temperatures[logits.argmax(1), None]).softmax(1).amax(1)
 
 
-def _falls_to(goal: Tensor, function: Callable[[Tensor], Tensor], bounds: tuple[float, float]) -> Tensor:
+def _falls_to(
+    goal: Tensor, function: Callable[[Tensor], Tensor], bounds: tuple[float, float]
+) -> Tensor:
     """Where a falling function meets its goal, by bisection of each element."""
     low, high = (torch.full_like(goal, bound) for bound in bounds)
     for _ in range(N_HALVINGS):

@@ -150,7 +150,9 @@ def _refreshed(fitted: Fitted, sample: Sample, reader: CellReader | None) -> Cat
     return replace(types, profiles=profiles.of_leaves(is_present).followed_by(earlier))
 
 
-def _profiles(fitted: Fitted, sample: Sample, leaves: Tensor, reader: CellReader | None) -> Profiles:
+def _profiles(
+    fitted: Fitted, sample: Sample, leaves: Tensor, reader: CellReader | None
+) -> Profiles:
     """A checkpoint has no data at hand, so it knows only the model's genes until it is resumed."""
     if reader is None:
         return Profiles.of(fitted.schema.known_genes, [sample.counts], sample.cells, leaves)

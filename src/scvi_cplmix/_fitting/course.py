@@ -8,7 +8,7 @@ from torch import Tensor
 
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._fitting import companions
+from scvi_cplmix._fitting import companions, thinning
 from scvi_cplmix._fitting.calibration import Trial
 from scvi_cplmix._fitting.cataloguing import catalogued
 from scvi_cplmix._fitting.companions import OtherModality
@@ -52,7 +52,6 @@ def scheduled(
     others: list[OtherModality],
     batch_size: int,
     targets: Tensor | None,
-    shallow: Sample | None,
     neighbours: Tensor | None = None,
 ) -> Course:
     """The course of arms that are drawn to `targets`: arms by cells, with -1 for none."""
@@ -67,7 +66,7 @@ def scheduled(
         network.graph_prior,
         links=None if network.graph_prior is None else _links(reader),
         counts=Counts.of(network, reader, sample),
-        shallow=None if shallow is None else shallow.cells.type_features,
+        shallow=thinning.shallow_features(reader, sample) if thinning.can_thin(reader) else None,
     )
     for other in others:
         present = torch.from_numpy(other.present)

@@ -9,14 +9,11 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from scvi_cplmix._config import MIN_TYPE_SIZE
-from scvi_cplmix._features.cells import NEW
 from scvi_cplmix._features.reader import CellReader, Sample
-from scvi_cplmix._features.roll import marks_of
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import examples, logger, warn
 from scvi_cplmix._query import adaptation, unknown
 from scvi_cplmix._seeding import seeded
-from scvi_cplmix._taxonomy.levels import NO_TYPE
 from scvi_cplmix._train.options import Options
 
 N_STEPS = 100
@@ -30,11 +27,10 @@ PRIOR_VARIANCE = 0.05
 def extended(fitted: Fitted, reader: CellReader, options: Options) -> Fitted:
     """With what the reader's cells add. `fitted` is used up."""
     reader.require_model_genes("Adding types")
-    n_types, roll = len(fitted.types.names), fitted.network.rna.roll
-    era = roll.era + 1
+    n_types = len(fitted.types.names)
+    era = fitted.network.rna.roll.era + 1
     sample = unknown.sample(reader)
     groups = unknown.find(fitted, reader, sample).of_cells
-    groups[roll.look_up(marks_of(sample.counts)).numpy() != NEW] = NO_TYPE
     found = np.flatnonzero(np.bincount(groups + 1)[1:] >= MIN_TYPE_SIZE)
     room = max(fitted.settings.max_types - n_types, 0)
     if len(found) > room:
@@ -58,7 +54,9 @@ def _borders(
 ) -> tuple[Tensor, Tensor]:
     """For each new type, a logistic regression on the genes against all other cells."""
     expression = torch.cat([reader.expression_of(sample), _drawn(fitted, sample)])
-    targets = torch.nn.functional.pad(is_member.float(), (0, 0, 0, len(expression) - len(is_member)))
+    targets = torch.nn.functional.pad(
+        is_member.float(), (0, 0, 0, len(expression) - len(is_member))
+    )
     mean = expression.mean(0)
     expression -= mean
     # The start is the line between the means, with the border halfway.

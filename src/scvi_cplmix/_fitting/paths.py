@@ -36,8 +36,7 @@ def fit(fitted: Fitted, reader: CellReader, options: Options) -> Course:
     fitted.progress.data_digest = reader.dataset.digest
     reader.enrol(era=0)
     if not settings.recipe.guided:
-        shallow = thinning.shallow_copies(reader, sample)
-        return scheduled(fitted, reader, sample, others, batch_size, None, shallow)
+        return scheduled(fitted, reader, sample, others, batch_size, None)
 
     neighbours = start.neighbours(reader, sample.cells.type_features)
     found, sample = _types(fitted, reader, begun, neighbours, others, chart)
@@ -46,13 +45,13 @@ def fit(fitted: Fitted, reader: CellReader, options: Options) -> Course:
     fitted.progress.n_types_wanted = found.n_types_wanted
     fitted.network.build(len(found.names))
     targets = torch.from_numpy(found.targets)
-    shallow = thinning.shallow_copies(reader, sample)
-    trial = Trial(found, sample.cells, None if shallow is None else shallow.cells)
-    if sample.labels is not None and shallow is not None and not others:
-        sample, trial = supervision.with_genes(reader, sample, shallow, found)
-    course = scheduled(
-        fitted, reader, sample, others, batch_size, targets, shallow, neighbours.cpu()
-    )
+    trial = Trial(found, sample.cells, None, torch.zeros(0, dtype=torch.long))
+    if thinning.can_thin(reader):
+        faint, copied = thinning.faint_copies(reader, sample)
+        trial = Trial(found, sample.cells, faint.cells, copied)
+        if sample.labels is not None and not others:
+            sample, trial = supervision.with_genes(reader, sample, faint, trial)
+    course = scheduled(fitted, reader, sample, others, batch_size, targets, neighbours.cpu())
     _start_from(found, course)
     return course._replace(trial=trial)
 
@@ -76,8 +75,7 @@ def resume(fitted: Fitted, reader: CellReader, options: Options) -> Course:
     if settings.recipe.guided:
         cells = reader.with_evidence(sample.cells, sample.rows)
         targets = fitted.of_categories(cells).argmax(1).expand(settings.n_arms, -1)
-    shallow = thinning.shallow_copies(reader, sample)
-    return scheduled(fitted, reader, sample, others, batch_size, targets, shallow)
+    return scheduled(fitted, reader, sample, others, batch_size, targets)
 
 
 def _offered(

@@ -105,7 +105,13 @@ def _proposal(
 
 
 def _with_parts(
-    fitted: Fitted, reader: CellReader, sample: Sample, place: int, look: Look, parts: Partition, n_cells: int
+    fitted: Fitted,
+    reader: CellReader,
+    sample: Sample,
+    place: int,
+    look: Look,
+    parts: Partition,
+    n_cells: int,
 ) -> Fitted:
     """The leaves of the type at `place` give way to those of its parts, after all others."""
     types = fitted.types

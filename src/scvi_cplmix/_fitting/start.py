@@ -172,7 +172,7 @@ def find_partition(
         revisions.append(by_islands)
     if sample.labels is not None:
         given = sample.labels.codes.astype(int)
-        batches = reader.layout.design.take(sample.rows).groups(reader.rna.covariates)
+        batches = reader.layout.design.take(sample.rows).groups(reader.rna.covariates.blocks)
         revisions.append(
             partial(
                 anchor, given=given, batches=batches, features=features, neighbours=candidates.cpu()

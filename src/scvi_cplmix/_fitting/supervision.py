@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from scvi_cplmix._discovery.discriminant import direction, logistic_regression
-from scvi_cplmix._discovery.partition import Partition
 from scvi_cplmix._features.cells import Cells
 from scvi_cplmix._features.gene_classifier import GeneClassifier
 from scvi_cplmix._features.reader import CellReader, Sample
@@ -16,7 +15,7 @@ from scvi_cplmix._fitting.calibration import Trial
 from scvi_cplmix._nn.arms import Arms
 from scvi_cplmix._nn.linear_arms import LinearArms
 
-GENE_WEIGHT = 0.1
+GENE_WEIGHT = 0.04
 """Of the genes' log-odds, which count each gene as new evidence although the codes repeat it."""
 SPREAD_FLOOR = 0.05
 
@@ -31,9 +30,10 @@ def start_arms(arms: Arms, cells: Cells, shallow: Tensor | None, targets: Tensor
 
 
 def with_genes(
-    reader: CellReader, sample: Sample, shallow: Sample, found: Partition
+    reader: CellReader, sample: Sample, faint: Sample, trial: Trial
 ) -> tuple[Sample, Trial]:
     """Give the reader a classifier of the types by their genes, and the cells its evidence."""
+    found = trial.partition
     types = torch.from_numpy(found.types)
     expression = reader.expression_of(sample)
     spread, mean = torch.std_mean(expression, 0)
@@ -45,14 +45,16 @@ def with_genes(
     classifier.fit_centres(points, types)
     reader.rna.gene_classifier = classifier
 
-    of_copies = classifier.points(reader.expression_of(shallow))
-    held_out = torch.zeros(2, len(points), len(found.names))
+    copies = classifier.points(reader.expression_of(faint))
+    of_cells, of_copies = (torch.zeros(len(x), len(found.names)) for x in (points, copies))
     for is_unseen in torch.from_numpy(found.unseen):
         without = GeneClassifier()
         without.fit_centres(points[~is_unseen], types[~is_unseen], len(found.names))
-        held_out[0, is_unseen] = without.logits(points[is_unseen])
-        held_out[1, is_unseen] = without.logits(of_copies[is_unseen])
-    trial = Trial(
-        found, sample.cells.with_evidence(held_out[0]), shallow.cells.with_evidence(held_out[1])
+        of_cells[is_unseen] = without.logits(points[is_unseen])
+        is_copy = is_unseen[trial.copied]
+        of_copies[is_copy] = without.logits(copies[is_copy])
+    cells = sample.cells
+    trial = trial._replace(
+        cells=cells.with_evidence(of_cells), faint=faint.cells.with_evidence(of_copies)
     )
-    return sample._replace(cells=sample.cells.with_evidence(classifier.logits(points))), trial
+    return sample._replace(cells=cells.with_evidence(classifier.logits(points))), trial

@@ -17,15 +17,27 @@ UNFAMILIAR_SHARE = 0.02
 """The shallowest training cells are too few to teach an encoder their depth."""
 COPIES_PER_AXIS = 40
 RIDGE = 3.0
+FAINT_SHARES, FAINT_DEPTH, N_FAINT = (0.005, LEAST_SHARE), 10, 1500
 
 
-def shallow_copies(reader: CellReader, sample: Sample) -> Sample | None:
-    """One thinned copy of each cell, if its features are those of its own counts."""
-    if reader.is_smoothed or not isinstance(reader.rna.projection, CountModel):
-        return None
+def can_thin(reader: CellReader) -> bool:
+    """Whether a cell's features are the codes of its own counts."""
+    return isinstance(reader.rna.projection, CountModel) and not reader.is_smoothed
+
+
+def faint_copies(reader: CellReader, sample: Sample) -> tuple[Sample, Tensor]:
+    """Copies with fewer counts than the arms learn from, and the places of their cells."""
+    rng = np.random.default_rng(0)
+    places = np.sort(rng.permutation(len(sample.rows))[:N_FAINT])
+    some = sample.take(places)
+    counts = thinned(some.counts, rng, FAINT_SHARES, FAINT_DEPTH)
+    return some._replace(counts=counts, cells=reader.cells(some.rows, counts)), torch.tensor(places)
+
+
+def shallow_features(reader: CellReader, sample: Sample) -> Tensor:
+    """The type features of one thinned copy of each cell."""
     rng = np.random.default_rng(int(torch.randint(2**31, ())))
-    counts = thinned(sample.counts, rng)
-    return sample._replace(counts=counts, cells=reader.cells(sample.rows, counts))
+    return reader.cells(sample.rows, thinned(sample.counts, rng)).type_features
 
 
 @torch.no_grad()
@@ -44,8 +56,13 @@ def fit_deepening(model: CountModel, stored: sparse.csr_array, z: Tensor) -> Non
     model.deepening = torch.linalg.solve(gram, terms.mT @ (z[:, rows] - shallow))
 
 
-def thinned(counts: sparse.csr_array, rng: np.random.Generator) -> sparse.csr_array:
+def thinned(
+    counts: sparse.csr_array,
+    rng: np.random.Generator,
+    shares: tuple[float, float] = (LEAST_SHARE, MOST_SHARE),
+    least_depth: int = MIN_DEPTH,
+) -> sparse.csr_array:
     """Each cell keeps each molecule with a chance of its own. None is left empty."""
     depth = counts.sum(1)
-    shares = np.exp(rng.uniform(np.log(LEAST_SHARE), np.log(MOST_SHARE), len(depth)))
-    return kept_by_chance(counts, shares.clip(MIN_DEPTH / depth).clip(max=1), rng)
+    chances = np.exp(rng.uniform(np.log(shares[0]), np.log(shares[1]), len(depth)))
+    return kept_by_chance(counts, chances.clip(least_depth / depth).clip(max=1), rng)

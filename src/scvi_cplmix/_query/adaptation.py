@@ -75,7 +75,9 @@ def with_types(
         categories=torch.cat([types.categories, categories]),
         summaries=types.summaries.followed_by(summaries),
         routing=replace(types.routing, divisions=divisions),
-        profiles=types.profiles.followed_by(_profiles(fitted, reader, new, types.n_leaves + leaves)),
+        profiles=types.profiles.followed_by(
+            _profiles(fitted, reader, new, types.n_leaves + leaves)
+        ),
     )
     return replace(fitted, catalogue=catalogue)
 

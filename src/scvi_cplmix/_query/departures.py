@@ -17,6 +17,8 @@ BAR = 0.35
 """By how much a new type's departure exceeds its allowance."""
 LONE_ALLOWANCE = 1.3
 """Where no other type shows what the batch does. It is about what another donor does."""
+LEAST_ALLOWANCE = 0.3
+"""A state that the reference's profiles blur departs this much, even in its own batch."""
 OWN_RESPONSE = 0.4
 """How much more than the other types one type may depart, and still be itself."""
 WITH_STRENGTH = 0.6
@@ -51,7 +53,7 @@ def judged(changes: Changes, clusters: Tensor, types: Tensor) -> tuple[Tensor, T
     best_of_type = yardsticks.where(is_same_type, torch.inf).amin(1)
     of_others = _median_of_best(yardsticks.where(witnesses, torch.inf), main_types)
     allowance = (of_others + OWN_RESPONSE).nan_to_num(LONE_ALLOWANCE).minimum(best_of_type)
-    return own > allowance + BAR, recurring
+    return own > allowance.clamp_min(LEAST_ALLOWANCE) + BAR, recurring
 
 
 def _are_alike(changes: Changes) -> Tensor:

@@ -21,11 +21,11 @@ N_SUMS = 4000
 THINNED_SHARE = 0.5
 """Of the sums, those that keep only the counts of the deeper cell."""
 N_HIDDEN, N_STEPS, BATCH_SIZE, LEARNING_RATE = 128, 150, 256, 0.02
-NOISE = 0.2
+NOISE = 0.5
 """On the network's input, so that it cannot learn the data's own doublets by heart."""
-PRIOR_LOG_ODDS = -1.5
-DEPTH_WEIGHT, MOST_DEPTH = 1.5, 0.7
-"""Of a cell's log depth over that of its type and batch. It moves the log-odds by 1 at most."""
+PRIOR_LOG_ODDS = -1.3
+MOST_BY_DEPTH = 0.7
+"""A cell's log depth over that of its type and batch is added to the log-odds, up to this."""
 LIKELY = 0.5
 
 
@@ -37,7 +37,7 @@ def fit(fitted: Fitted, reader: CellReader, sample: Sample) -> nn.Module | None:
     """
     if len(sample.rows) < MIN_CELLS or isinstance(reader, PanelReader):
         return None
-    pairs = _pairs(reader.layout.design.take(sample.rows).groups(fitted.schema.covariates))
+    pairs = _pairs(reader.layout.design.take(sample.rows).groups(fitted.schema.covariates.blocks))
     cells, sums = _inputs(sample.cells), _inputs(_summed(reader, sample, pairs))
     parents = fitted.groups(sample.cells, fitted.types.default)[pairs].T
     network = nn.Sequential(
@@ -65,7 +65,7 @@ def judged(network: nn.Module | None, cells: Cells) -> list[Tensor]:
 def scores(log_odds: np.ndarray, log_depth: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
     """From 0 to 1, with each cell's depth set against that of others in the same `groups`."""
     usual = pd.Series(log_depth).groupby(groups).transform("median").to_numpy()
-    by_depth = DEPTH_WEIGHT * (log_depth - usual).clip(-MOST_DEPTH, MOST_DEPTH)
+    by_depth = (log_depth - usual).clip(-MOST_BY_DEPTH, MOST_BY_DEPTH)
     return torch.from_numpy(log_odds + by_depth + PRIOR_LOG_ODDS).sigmoid().numpy()
 
 
@@ -109,7 +109,9 @@ def _train(network: nn.Module, cells: Tensor, sums: Tensor, parents: Tensor) -> 
         output = network(inputs + NOISE * torch.randn_like(inputs))
         loss = binary_cross_entropy_with_logits(output[:, 0], is_sum)
         of_types = output[BATCH_SIZE:, 1:].repeat_interleave(2, 0)
-        naming = cross_entropy(of_types, parents[pairs].ravel(), ignore_index=NO_TYPE, reduction="sum")
+        naming = cross_entropy(
+            of_types, parents[pairs].ravel(), ignore_index=NO_TYPE, reduction="sum"
+        )
         optimizer.zero_grad()
         (loss + 0.1 * naming / BATCH_SIZE).backward()
         optimizer.step()

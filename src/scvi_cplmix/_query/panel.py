@@ -59,7 +59,7 @@ class Panel:
 
     def _damping(self, counts: sparse.csr_array) -> Tensor:
         """Twice the molecules are less than twice the evidence, since cells differ in rates too."""
-        return torch.from_numpy(2 / (1 + counts.sum(1) / self.usual_depth))[:, None] ** 0.5
+        return torch.from_numpy(2 / (1 + counts.sum(1) / self.usual_depth))[:, None]
 
     def _with_scale(
         self, counts: sparse.csr_array, halves: list[tuple[np.ndarray, sparse.csr_array]]

@@ -67,7 +67,9 @@ class PanelReader(CellReader):
         counts = shared.counts(self.dataset.shuffled_rows(N_FITTED_CELLS))
         counts = counts[np.diff(counts.indptr) > 0]
         if len(shared.known) < MIN_GENES or not counts.shape[0]:
-            raise InputError(f"{shared}, or have no counts in them. At least {MIN_GENES} are needed.")
+            raise InputError(
+                f"{shared}, or have no counts in them. At least {MIN_GENES} are needed."
+            )
         self.panel = Panel.fit(self.types, shared.known, counts)
         if self._information(counts) < LEAST_INFORMATION:
             raise InputError(

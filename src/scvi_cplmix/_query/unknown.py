@@ -21,6 +21,7 @@ from scvi_cplmix._discovery.consensus import linkage
 from scvi_cplmix._discovery.discriminant import direction, linear_discriminant
 from scvi_cplmix._discovery.local import N_GENES, look_again
 from scvi_cplmix._discovery.partition import UNMERGED, propose
+from scvi_cplmix._features.cells import NEW
 from scvi_cplmix._features.dense import dense
 from scvi_cplmix._features.projection import log_normalise
 from scvi_cplmix._features.reader import CellReader, Sample
@@ -38,7 +39,9 @@ CLUSTERING = replace(UNMERGED, resolution=2.0)
 N_AXES = 15
 SAME_CANDIDATE = 0.8
 """New clusters that depart from each other by less than this are one candidate."""
-NOVEL_ALONE = 2.0
+GROUPING_ERRORS = 2.0
+"""A difference between two clusters counts from this many standard errors."""
+NOVEL_ALONE = 2.5
 """A cell with this many times the usual novelty is unknown, whatever its cluster is."""
 
 
@@ -97,9 +100,13 @@ def sample(reader: CellReader) -> Sample:
 
 @seeded(0)
 def find(fitted: Fitted, reader: CellReader, sample: Sample) -> Candidates:
-    """Cluster a :func:`sample` of the reader's cells, and judge each cluster."""
+    """Cluster a :func:`sample` of the reader's cells, and judge each cluster.
+
+    The reference's own cells are never unlike it.
+    """
     none = Candidates(sample, np.full(len(sample.rows), NO_TYPE))
-    if len(sample.rows) < MIN_TYPE_SIZE:
+    is_stranger = (fitted.network.rna.roll.look_up(marks_of(sample.counts)) == NEW).numpy()
+    if is_stranger.sum() < MIN_TYPE_SIZE:
         return none
     shared = shared_genes(fitted, reader)
     counts = shared.counts(sample.rows)
@@ -109,7 +116,9 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample) -> Candidates:
     profiles = fitted.types.profiles
     type_of_leaves = fitted.types.type_of_leaves()
     types = type_of_leaves[fitted.leaves(sample.cells)]
-    known = Known(profiles.shares(shared.known), profiles.molecules, type_of_leaves[profiles.leaves])
+    known = Known(
+        profiles.shares(shared.known), profiles.molecules, type_of_leaves[profiles.leaves]
+    )
     genes = classifier.genes
     nearest = _nearest(counts[:, genes], known.shares[:, genes], types[:, None] == known.types)
     changes = Changes.of(counts, clusters.numpy(), nearest, known)
@@ -119,7 +128,8 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample) -> Candidates:
     of_clusters = torch.full([len(is_new)], NO_TYPE)
     parts = changes.observed - recurring, changes.variances, clusters.bincount()
     of_clusters[is_new] = _grouped(*(part[is_new] for part in parts))
-    return Candidates(sample, of_clusters[clusters].numpy(), shared, classifier, of_clusters)
+    of_cells = np.where(is_stranger, of_clusters[clusters], NO_TYPE)
+    return Candidates(sample, of_cells, shared, classifier, of_clusters)
 
 
 def _expression(counts: sparse.csr_array, genes: np.ndarray, target: float) -> Tensor:
@@ -134,7 +144,9 @@ def _clustered(counts: sparse.csr_array, codes: Tensor | None) -> tuple[Tensor, 
     axes, positions, views = look_again(counts[:, genes], expression, codes, 1, N_AXES)
     clusters = torch.from_numpy(propose(views._replace(counts=None), CLUSTERING).leaves)
     origin = positions.mean(0)
-    border = linear_discriminant(direction(positions - origin), clusters, int(clusters.max()) + 1, 0.3)
+    border = linear_discriminant(
+        direction(positions - origin), clusters, int(clusters.max()) + 1, 0.3
+    )
     return clusters, _Clusters(genes, target, axes, origin, *border)
 
 
@@ -149,7 +161,7 @@ def _grouped(observed: Tensor, variances: Tensor, sizes: Tensor) -> Tensor:
     groups = torch.zeros(len(observed), dtype=torch.long)
     if len(groups) > 1:
         apart = [
-            departures.departure(observed - own, variances + noise)
+            departures.departure(observed - own, GROUPING_ERRORS**2 * (variances + noise))
             for own, noise in zip(observed, variances, strict=True)
         ]
         merges = linkage(torch.stack(apart).double().numpy())

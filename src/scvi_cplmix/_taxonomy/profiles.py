@@ -12,9 +12,10 @@ from sklearn.cluster import KMeans
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from scvi_cplmix._config import MIN_TYPE_SIZE
 from scvi_cplmix._data.dataset import Dataset
 from scvi_cplmix._data.genes import Genes
-from scvi_cplmix._discovery.labels import compact, drop_small, members, one_hot
+from scvi_cplmix._discovery.labels import compact, cross_table, drop_small, members, one_hot
 from scvi_cplmix._features.cells import Cells, group_means, group_sums
 
 SMALLEST_GROUP, GROWTH = 15, 0.6
@@ -43,10 +44,15 @@ class Profiles:
 
     @classmethod
     def of(
-        cls, genes: Genes, chunks: Iterable[sparse.csr_array], cells: Cells, leaves: Tensor
+        cls,
+        genes: Genes,
+        chunks: Iterable[sparse.csr_array],
+        cells: Cells,
+        leaves: Tensor,
+        conditions: np.ndarray | int = 0,
     ) -> "Profiles":
-        """From some cells, whose counts of the `genes` come in `chunks`."""
-        groups = _groups(cells, leaves)
+        """From some cells, whose counts of the `genes` come in `chunks`. `conditions` stay apart."""
+        groups = _groups(cells, _strata(leaves.numpy(), conditions))
         n_groups = int(groups.max()) + 1
         weights = (cells.log_depth.median() - cells.log_depth).clamp_max(0).exp().numpy()
         sums = torch.zeros(n_groups, len(genes.names))
@@ -70,9 +76,15 @@ class Profiles:
         )
 
     @classmethod
-    def of_rows(cls, dataset: Dataset, rows: np.ndarray, cells: Cells, leaves: Tensor) -> "Profiles":
+    def of_rows(
+        cls, dataset: Dataset, rows: np.ndarray, cells: Cells, leaves: Tensor
+    ) -> "Profiles":
         """From the cells in the sorted `rows`, in all genes of the data."""
-        return cls.of(dataset.genes, (counts for _, counts in dataset.all_genes(rows)), cells, leaves)
+        covariates = dataset.layout.covariates
+        of_states = [block for block in covariates.blocks if covariates.kept[block].any()]
+        conditions = dataset.layout.design.take(rows).groups(of_states)
+        chunks = (counts for _, counts in dataset.all_genes(rows))
+        return cls.of(dataset.genes, chunks, cells, leaves, conditions)
 
     @cached_property
     def genes(self) -> Genes:
@@ -108,12 +120,21 @@ class Profiles:
         return replace(self, **joined)
 
 
-def _groups(cells: Cells, leaves: Tensor) -> Tensor:
-    """By k-means within each leaf, with the effects of batches and conditions left in."""
+def _strata(leaves: np.ndarray, conditions: np.ndarray | int) -> np.ndarray:
+    """Each leaf's cells of one condition. A very few join those of the leaf's commonest."""
+    conditions = np.broadcast_to(conditions, len(leaves))
+    table = cross_table(leaves, conditions)
+    is_enough = table[leaves, conditions] >= MIN_TYPE_SIZE
+    conditions = np.where(is_enough, conditions, table.argmax(1)[leaves])
+    return compact(leaves * table.shape[1] + conditions)
+
+
+def _groups(cells: Cells, strata: np.ndarray) -> Tensor:
+    """By k-means within each of the `strata`, with the effects of batches left in."""
     width = cells.state_features.shape[1]
     points = normalize(cells.type_features[:, :width] + cells.effects).numpy()
-    groups = np.zeros(len(leaves), int)
-    for places in members(compact(leaves.numpy())):
+    groups = np.zeros(len(strata), int)
+    for places in members(strata):
         n_groups = int((len(places) / SMALLEST_GROUP) ** GROWTH)
         found = np.zeros(len(places), int)
         if n_groups > 1:
