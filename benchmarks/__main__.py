@@ -17,6 +17,7 @@ SUITES = {
     "graphs": "the graph priors",
     "planted": "simulations with a known number of types",
     "mapping": "known labels, new cells and new types",
+    "doublets": "the score of each cell against Scrublet's",
     "modalities": "RNA with proteins, peaks or electrophysiology",
     "conditions": "the tests between groups of samples",
     "speed": "whole jobs against time and memory",

@@ -1,9 +1,11 @@
 """Known labels and new cells: transfer, calibration, withheld types, and a few labels."""
 
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,13 +15,14 @@ from sklearn.metrics import f1_score, roc_auc_score
 from benchmarks import annotators
 from benchmarks.metrics import score_partition
 from benchmarks.runner import Job, task_grid, timed
-from benchmarks.suite import SUITE, WITH_BATCHES, Task, codes
+from benchmarks.suite import SUITE, WITH_BATCHES, Task, codes, thinned
 
 MIN_WITHHELD, N_WITHHELD = 30, 3
 LABELS_PER_TYPE = 5
 N_BINS = 10
-Annotator = Callable[[Task, AnnData], tuple[np.ndarray, np.ndarray]]
-"""From a reference and a query to the query's labels and their probabilities."""
+THINNED_SHARE, N_PANEL_GENES = 0.1, 300
+Labeller = Callable[[AnnData], tuple[np.ndarray, np.ndarray]]
+"""From a query to its labels and their probabilities."""
 
 
 def _folds(task: Task) -> Iterator[tuple[Task, Task]]:
@@ -34,9 +37,27 @@ def _annotated(reference: Task, query: AnnData) -> pd.DataFrame:
     return query.obs
 
 
-def _cplmix(reference: Task, query: AnnData) -> tuple[np.ndarray, np.ndarray]:
-    obs = _annotated(reference, query)
-    return obs["cplmix"].to_numpy(str), obs["cplmix_probability"].fillna(0).to_numpy()
+def _cplmix(reference: Task) -> Labeller:
+    model = reference.trained(setup={"labels_key": "cell_type"})
+
+    def label(query: AnnData) -> tuple[np.ndarray, np.ndarray]:
+        model.annotate(query)
+        obs = query.obs
+        return obs["cplmix"].to_numpy(str), obs["cplmix_probability"].fillna(0).to_numpy()
+
+    return label
+
+
+def _retrained(peer: Callable[[Task, AnnData], Any], reference: Task) -> Labeller:
+    """A peer that learns anew from the genes of each query."""
+    return lambda query: peer(
+        replace(reference, adata=reference.adata[:, query.var_names].copy()), query
+    )
+
+
+def _panel(query: AnnData, seed: int) -> AnnData:
+    genes = np.random.default_rng(seed).choice(query.n_vars, N_PANEL_GENES, replace=False)
+    return query[:, np.sort(genes)].copy()
 
 
 def calibration_error(stated: np.ndarray, is_right: np.ndarray) -> float:
@@ -49,15 +70,25 @@ def _macro_f1(truth: np.ndarray, found: np.ndarray) -> float:
     return f1_score(truth, found, labels=np.unique(truth), average="macro", zero_division=0)
 
 
-def _transfer(annotate: Annotator, task: Task) -> dict[str, float]:
+def _transfer(learn: Callable[[Task], Labeller], task: Task) -> dict[str, float]:
     """Scores over all cells, each labelled while its batch was held out."""
-    parts = [(query.truth, *annotate(reference, query.adata)) for reference, query in _folds(task)]
-    truth, found, stated = map(np.concatenate, zip(*parts, strict=True))
-    return {
-        "accuracy": (truth == found).mean(),
-        "macro_f1": _macro_f1(truth, found),
-        "calibration_error": calibration_error(stated, truth == found),
-    }
+    parts = defaultdict(list)
+    for reference, query in _folds(task):
+        label = learn(reference)
+        forms = {
+            "": query.adata,
+            "thinned_": thinned(query.adata, THINNED_SHARE),
+            "panel_": _panel(query.adata, task.seed),
+        }
+        for form, cells in forms.items():
+            parts[form].append((cells.obs["cell_type"].to_numpy(str), *label(cells)))
+    scores = {}
+    for form, folds in parts.items():
+        truth, found, stated = map(np.concatenate, zip(*folds, strict=True))
+        scores[f"{form}accuracy"] = (truth == found).mean()
+        scores[f"{form}macro_f1"] = _macro_f1(truth, found)
+        scores[f"{form}calibration_error"] = calibration_error(stated, truth == found)
+    return scores
 
 
 def _withheld(task: Task) -> dict[str, float]:
@@ -117,14 +148,14 @@ def _resampled(task: Task) -> dict[str, float]:
     return {"calibration_error": calibration_error(obs["first_probability"].to_numpy(), is_same)}
 
 
-TRANSFERS: dict[str, Annotator] = {
+TRANSFERS: dict[str, Callable[[Task], Labeller]] = {
     "cplmix": _cplmix,
-    "logistic": annotators.logistic,
-    "celltypist": annotators.celltypist,
-    "scanvi": annotators.scanvi,
+    "logistic": partial(_retrained, annotators.logistic),
+    "celltypist": partial(_retrained, annotators.celltypist),
+    "scanvi": partial(_retrained, annotators.scanvi),
 }
 FEW = ["few_labels", "no_labels", "spreading"]
-METHODS = {name: partial(_transfer, annotate) for name, annotate in TRANSFERS.items()}
+METHODS = {name: partial(_transfer, learn) for name, learn in TRANSFERS.items()}
 METHODS |= {name: partial(_few_labels, method=name) for name in FEW}
 METHODS |= {"withheld": _withheld, "resampled": _resampled}
 

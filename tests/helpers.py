@@ -73,3 +73,10 @@ def main_type(model, rows, adata=None):
 
 def refused(message):
     return pytest.raises(InputError, match=message)
+
+
+def with_efficiencies(adata, spread):
+    """As another assay would measure the cells, with each gene better or worse."""
+    rng = np.random.default_rng(0)
+    chances = (0.3 * rng.lognormal(0, spread, adata.n_vars)).clip(max=1)
+    return with_matrix(adata, rng.binomial(adata.X.toarray().astype(int), chances))

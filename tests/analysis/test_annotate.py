@@ -21,6 +21,8 @@ OBS_KEYS = {
     "t_fine",
     "t_unknown",
     "t_candidate",
+    "t_doublet_score",
+    "t_doublet_of",
 }
 
 

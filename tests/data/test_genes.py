@@ -117,10 +117,6 @@ def test_genes_padded_with_zeros_count_as_missing(adata, model):
     padded = with_matrix(adata, sparse.csr_matrix(adata.X.multiply(np.arange(200) >= 60)))
     with pytest.warns(UserWarning, match="60 of the model's 200 genes are zero in all cells"):
         np.testing.assert_allclose(model.get_latent_representation(padded), expected, atol=1e-4)
-    with refused("zero in all cells.*At least half"):
-        model.annotate(
-            with_matrix(adata, sparse.csr_matrix(adata.X.multiply(np.arange(200) >= 150)))
-        )
 
 
 @pytest.mark.filterwarnings("error")

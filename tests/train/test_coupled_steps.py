@@ -56,7 +56,7 @@ def test_thinned_copies_raise_the_accuracy_of_shallow_cells(monkeypatch):
     for copies in ("thinned", "whole"):
         model = trained(adata, max_steps=None, n_types=10)
         errors[copies] = (model.predict(shallow) != np.tile(model.predict(), 4)).mean()
-        monkeypatch.setattr(thinning, "thinned", lambda counts, rng: counts)
+        monkeypatch.setattr(thinning, "thinned", lambda counts, *_: counts)
     assert errors["thinned"] < 0.85 * errors["whole"]
 
 

@@ -26,6 +26,8 @@ class Points(NamedTuple):
     features: np.ndarray
     neighbours: np.ndarray
     evidence: np.ndarray
+    is_panel: bool = False
+    """Its cells are drawn to the reference's profiles, so their gaps say nothing."""
 
     @classmethod
     def of(cls, fitted: Fitted, cells: Cells) -> "Points":
@@ -37,7 +39,8 @@ class Points(NamedTuple):
         if len(codes) < 2:
             return cls(codes.numpy(), np.zeros((len(codes), 0), int), cells.evidence.numpy())
         neighbours = nearest_neighbours(gaps.lifted(codes))
-        return cls(gaps.softened(codes, softening), neighbours.numpy(), cells.evidence.numpy())
+        features, is_panel = gaps.softened(codes, softening), cells.of_leaves.shape[1] > 0
+        return cls(features, neighbours.numpy(), cells.evidence.numpy(), is_panel)
 
     def touching(self, groups: np.ndarray, n_groups: int) -> np.ndarray:
         """A mask of the pairs of groups that hold neighbours. No gradient joins any others."""
@@ -54,7 +57,7 @@ class Points(NamedTuple):
         """The bridge densities of the `wanted` pairs, and 0 for others. NaN for a lone cell."""
         kept = groups != NO_TYPE
         has_cells = np.bincount(groups[kept], minlength=len(wanted)) > 1
-        measurable = np.outer(has_cells, has_cells)
+        measurable = np.outer(has_cells, has_cells) & (not self.is_panel)
         wanted = wanted & measurable & ~np.eye(len(wanted), dtype=bool)
         table = np.zeros(wanted.shape)
         if wanted.any():
@@ -87,7 +90,7 @@ def _measured(fitted: Fitted, points: Points, groups: np.ndarray, level: Level) 
     is_nearest = labels.nearest_types(fitted.types, level)[:, None] == np.arange(n_groups)
     bridges = points.bridges(groups, is_nearest | points.touching(groups, n_groups))
     islands = fitted.network.rna.gene_classifier.islands
-    if not len(islands):
+    if not len(islands) or fitted.schema.labels_key is not None:  # labels make no gap
         return bridges
     # The codes may not show the gap between two islands, so it is measured in the genes too.
     places = members(groups + 1)[1:]
@@ -106,6 +109,7 @@ def separation(bridges: np.ndarray) -> np.ndarray:
 
 def table(fitted: Fitted, reader: CellReader, level: Level) -> pd.DataFrame:
     """Of all pairs of the groups that have cells here."""
+    reader.require_model_genes("`get_type_connectivity`")
     leaves = labels.leaves_of(fitted, reader)
     groups = level.of_cells(leaves)
     rows, cells = reader.collect(sample_rows(reader, groups))

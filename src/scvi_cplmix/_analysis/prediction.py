@@ -22,7 +22,7 @@ def predicted(
     genes: list[str],
     size: float | None,
 ) -> tuple[pd.Index, pd.Index, np.ndarray]:
-    """Cells, genes and expected counts, where the model's genes add up to `size` or the cell's own."""
+    """Cells, genes and expected counts. The model's genes add up to `size`, or as in the cell."""
     profiles = fitted.types.profiles
     columns = profiles.genes.look_up(genes)
     if (columns < 0).any():

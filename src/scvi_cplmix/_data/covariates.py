@@ -92,6 +92,11 @@ class Covariates:
         return [slice(*bounds) for bounds in pairwise(ends)]
 
     @property
+    def state_blocks(self) -> list[slice]:
+        """Those of the :attr:`blocks` whose effects stay in the state."""
+        return [block for block in self.blocks if self.kept[block].any()]
+
+    @property
     def kept(self) -> np.ndarray:
         """For each column of the design, whether its effect stays in the state."""
         owners = [key for key, levels in self.levels.items() for _ in levels] + list(self.moments)

@@ -4,13 +4,13 @@ Each cell is read by an arm that did not train on it. A cell that the user label
 that arm finds the label. Any other succeeds as often as the arms' own runs put it in its type.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from scvi_cplmix._discovery.partition import Partition
 from scvi_cplmix._features.cells import Cells, group_means, group_sums
@@ -20,9 +20,9 @@ from scvi_cplmix._taxonomy.routing import Routing
 
 PRIOR_CELLS = 10
 LOG_TEMPERATURES = -1.0, 5.0
-DEPTH_POWERS = 0.0, 1.0
-FAMILIAR_SHARE = 0.1
-"""Down to this share of the usual counts, the arms have learned from thinned copies."""
+SHALLOW_SHARE = 0.25
+"""Below the depth of this share of the training cells, the temperature follows the depth."""
+DEPTH_STEP, MIN_COPIES = 1.0, 30
 N_HALVINGS = 12
 
 
@@ -32,7 +32,7 @@ class Trial(NamedTuple):
     partition: Partition
     cells: Cells
     faint: Cells | None
-    """Copies with fewer counts than the arms have met."""
+    """Copies with fewer counts, down to a handful."""
     copied: Tensor
     """The place of the cell behind each copy."""
 
@@ -75,16 +75,27 @@ def calibrated(routing: Routing, mixture: Mixture, trial: Trial) -> Routing:
     again, before = of_copies.argmax(1), found[places]
     pinned = torch.from_numpy(partition.pinned)[places]
     successes = (rates[before] * (again == before)).where(pinned < 0, again == pinned)
-    routing.shallow_below = float(trial.cells.log_depth.median()) + math.log(FAMILIAR_SHARE)
-    shortfall = (routing.shallow_below - copies.log_depth).clamp_min(0)
+    usual = float(trial.cells.log_depth.quantile(SHALLOW_SHARE))
+    return _warmed(routing, of_copies, successes, copies.log_depth, usual)
 
-    def stated_of_copies(power: Tensor) -> Tensor:
-        warmed = of_copies * (-power * shortfall).exp()[:, None]
-        return _confidence(warmed, routing.temperatures).mean()
 
-    if shortfall.any():
-        routing.depth_power = float(_falls_to(successes.mean(), stated_of_copies, DEPTH_POWERS))
-    return routing
+def _warmed(
+    routing: Routing, logits: Tensor, successes: Tensor, log_depth: Tensor, usual: float
+) -> Routing:
+    """With a change in temperature for each step in depth below the `usual` one."""
+    steps = ((usual - log_depth) / DEPTH_STEP).round().long()
+    found, sizes = steps.unique(return_counts=True)
+    found = found[(found > 0) & (sizes >= MIN_COPIES)].flip(0)
+    is_inside = (steps == found[:, None]).float()
+    weights = normalize(is_inside, 1)
+
+    def stated(warming: Tensor) -> Tensor:
+        cooling = (-warming @ is_inside).exp()[:, None]
+        return weights @ _confidence(logits * cooling, routing.temperatures)
+
+    warming = _falls_to(weights @ successes, stated, LOG_TEMPERATURES)
+    log_depths = [*(weights @ log_depth).tolist(), usual]
+    return replace(routing, log_depths=log_depths, warming=[*warming.tolist(), 0.0])
 
 
 def _confidence(logits: Tensor, temperatures: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from scvi_cplmix._seeding import seeded
 from scvi_cplmix._train.options import Options
 
 N_STEPS = 100
-LEARNING_RATE = 0.02
+LEARNING_RATE = 0.003
 CELLS_PER_PROFILE, MAX_DRAWN = 30, 3000
 PRIOR_VARIANCE = 0.05
 """Of a gene's weight in a border."""
@@ -86,7 +86,7 @@ def _borders(
 
 
 def _drawn(fitted: Fitted, sample: Sample) -> Tensor:
-    """The expression of made-up cells of the reference, which stand for types that the query lacks."""
+    """The expression of made-up cells of the reference. The query may lack some of its types."""
     profiles = fitted.types.profiles
     n_profiles = len(profiles.leaves)
     rows = torch.randperm(n_profiles).repeat(CELLS_PER_PROFILE)[:MAX_DRAWN]

@@ -17,7 +17,7 @@ UNFAMILIAR_SHARE = 0.02
 """The shallowest training cells are too few to teach an encoder their depth."""
 COPIES_PER_AXIS = 40
 RIDGE = 3.0
-FAINT_SHARES, FAINT_DEPTH, N_FAINT = (0.005, LEAST_SHARE), 10, 1500
+FAINT_SHARES, FAINT_DEPTH, N_FAINT = (0.005, MOST_SHARE), 10, 2000
 
 
 def can_thin(reader: CellReader) -> bool:
@@ -26,9 +26,9 @@ def can_thin(reader: CellReader) -> bool:
 
 
 def faint_copies(reader: CellReader, sample: Sample) -> tuple[Sample, Tensor]:
-    """Copies with fewer counts than the arms learn from, and the places of their cells."""
+    """Copies to calibrate on, down to a handful of counts; and the places of their cells."""
     rng = np.random.default_rng(0)
-    places = np.sort(rng.permutation(len(sample.rows))[:N_FAINT])
+    places = np.sort(np.resize(rng.permutation(len(sample.rows)), N_FAINT))
     some = sample.take(places)
     counts = thinned(some.counts, rng, FAINT_SHARES, FAINT_DEPTH)
     return some._replace(counts=counts, cells=reader.cells(some.rows, counts)), torch.tensor(places)

@@ -45,7 +45,7 @@ def with_types(
     bias: Tensor,
     era: int,
 ) -> Fitted:
-    """With a leaf for each column of `is_member`, which takes the cells beyond its linear border."""
+    """With a leaf for each column of `is_member`, which takes the cells beyond its border."""
     types, rna = fitted.types, fitted.network.rna
     n_features = len(rna.scale) + rna.local_axes.shape[1]
     rna.local_axes = torch.cat([rna.local_axes, weight], 1)

@@ -5,6 +5,8 @@ profiles, beyond noise. Another technology or condition makes every cluster depa
 in other types is taken off, and the rest is set against what known cells show in this query.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -13,13 +15,14 @@ from scvi_cplmix._features.cells import group_means
 from scvi_cplmix._query.changes import Changes
 
 N_MARKERS = 20
-BAR = 0.35
+USUAL_GENES, FEWEST_GENES = 5000, 300
+BAR = 0.42
 """By how much a new type's departure exceeds its allowance."""
-LONE_ALLOWANCE = 1.3
+LONE_ALLOWANCE = 1.1
 """Where no other type shows what the batch does. It is about what another donor does."""
 LEAST_ALLOWANCE = 0.3
 """A state that the reference's profiles blur departs this much, even in its own batch."""
-OWN_RESPONSE = 0.4
+OWN_RESPONSE = 0.5
 """How much more than the other types one type may depart, and still be itself."""
 WITH_STRENGTH = 0.6
 """The allowance that a cluster gets for each unit by which its batch effect exceeds another's."""
@@ -31,33 +34,44 @@ SAME_TYPE = 0.5
 
 
 def departure(folds: Tensor, variances: Tensor | None = None) -> Tensor:
-    """Of each row."""
+    """Of each row, as if among `USUAL_GENES`. The more genes, the larger the extremes."""
+    n_genes = max(folds.shape[1], FEWEST_GENES)
+    scale = (1 + math.log(USUAL_GENES / N_MARKERS)) / (1 + math.log(n_genes / N_MARKERS))
     sizes = folds.abs() if variances is None else folds.abs() - variances.sqrt()
-    return sizes.topk(min(N_MARKERS, folds.shape[1])).values.clamp_min(0).mean(1)
+    return scale * sizes.topk(min(N_MARKERS, folds.shape[1])).values.clamp_min(0).mean(1)
 
 
-def judged(changes: Changes, clusters: Tensor, types: Tensor) -> tuple[Tensor, Tensor]:
-    """A mask of the new clusters, given each cell's type; and what the batch adds to each gene."""
+def judged(
+    changes: Changes, clusters: Tensor, types: Tensor, is_treated: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A mask of the new clusters, and what the batch adds to each of their genes.
+
+    It takes each cell's cluster and type, and whether it is of a condition that is new.
+    """
     members = one_hot(types.unique(return_inverse=True)[1]).float()
     composition = group_means(members, clusters, len(changes.observed))
     main_types = composition.argmax(1)
     witnesses = _are_alike(changes) & (main_types[:, None] != main_types)
     recurring = _recurring(changes, witnesses, main_types)
     folds = changes.observed - changes.expected
-    own = departure((folds - recurring).abs().minimum(folds.abs()), changes.variances)
+    # A new condition may turn on any genes. But its cells keep the markers of their type.
+    treated = group_means(is_treated.float(), clusters, len(folds)) > 0.5
+    rest = (folds - recurring).abs().minimum(folds.abs())
+    own = departure(rest.masked_fill(treated[:, None] & (folds > 0), 0), changes.variances)
 
     # Rows are judged, and columns are what they are measured against.
     strength = departure(recurring)
     yardsticks = own + WITH_STRENGTH * (strength[:, None] - strength).clamp_min(0)
     is_same_type = composition.sqrt() @ composition.sqrt().T > SAME_TYPE
-    best_of_type = yardsticks.where(is_same_type, torch.inf).amin(1)
+    is_rival = is_same_type & (treated[:, None] == treated)
+    best_of_type = yardsticks.where(is_rival, torch.inf).amin(1)
     of_others = _median_of_best(yardsticks.where(witnesses, torch.inf), main_types)
     allowance = (of_others + OWN_RESPONSE).nan_to_num(LONE_ALLOWANCE).minimum(best_of_type)
     return own > allowance.clamp_min(LEAST_ALLOWANCE) + BAR, recurring
 
 
 def _are_alike(changes: Changes) -> Tensor:
-    """Pairs of clusters. New types have much in common too, but are not arranged like known ones."""
+    """Pairs of clusters. New types share much too, but are not arranged like known ones."""
     observed, expected = (x - x.mean(0) for x in (changes.observed, changes.expected))
     lengths = _contrasts(observed, observed) * _contrasts(expected, expected)
     return _contrasts(observed, expected) > ALIKE * lengths.clamp_min(1e-6).sqrt()

@@ -23,7 +23,7 @@ THINNED_SHARE = 0.5
 N_HIDDEN, N_STEPS, BATCH_SIZE, LEARNING_RATE = 128, 150, 256, 0.02
 NOISE = 0.5
 """On the network's input, so that it cannot learn the data's own doublets by heart."""
-PRIOR_LOG_ODDS = -1.3
+PRIOR_LOG_ODDS = -1.8
 MOST_BY_DEPTH = 0.7
 """A cell's log depth over that of its type and batch is added to the log-odds, up to this."""
 LIKELY = 0.5
@@ -107,7 +107,9 @@ def _train(network: nn.Module, cells: Tensor, sums: Tensor, parents: Tensor) -> 
         rows, pairs = (torch.randint(len(x), [BATCH_SIZE]) for x in (cells, sums))
         inputs = torch.cat([cells[rows], sums[pairs]])
         output = network(inputs + NOISE * torch.randn_like(inputs))
-        loss = binary_cross_entropy_with_logits(output[:, 0], is_sum)
+        # The data hold doublets too, which must not count as examples of single cells.
+        weights = (-output[:, 0].detach() - PRIOR_LOG_ODDS).sigmoid().maximum(is_sum)
+        loss = binary_cross_entropy_with_logits(output[:, 0], is_sum, weights)
         of_types = output[BATCH_SIZE:, 1:].repeat_interleave(2, 0)
         naming = cross_entropy(
             of_types, parents[pairs].ravel(), ignore_index=NO_TYPE, reduction="sum"

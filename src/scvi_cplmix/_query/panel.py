@@ -48,7 +48,7 @@ class Panel:
         halves = [(half, counts[:, half]) for half in (order[::2], order[1::2])]
         panel = panel._with_scale(counts, halves)
         for _ in range(N_ROUNDS):
-            efficiency = _efficiency(counts, panel.posterior(counts), shares, panel.expected)
+            efficiency = _efficiency(counts, panel._in_own_mix(counts), shares, panel.expected)
             panel = replace(panel, expected=shares * efficiency)._with_scale(counts, halves)
         return panel
 
@@ -56,6 +56,14 @@ class Panel:
         """Cells by profiles."""
         log_likelihood = _log_likelihood(counts, self.expected) * self._damping(counts)
         return (TRUST * self.scale * log_likelihood + self.log_prior).softmax(1)
+
+    def _in_own_mix(self, counts: sparse.csr_array) -> Tensor:
+        """The posterior under the query's own proportions, or a sorted one would look shifted."""
+        posterior = self.posterior(counts)
+        likelihood = posterior / self.log_prior.exp()
+        for _ in range(N_ROUNDS):
+            posterior = normalize(likelihood * posterior.mean(0), 1)
+        return posterior
 
     def _damping(self, counts: sparse.csr_array) -> Tensor:
         """Twice the molecules are less than twice the evidence, since cells differ in rates too."""

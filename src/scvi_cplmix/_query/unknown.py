@@ -122,7 +122,7 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample) -> Candidates:
     genes = classifier.genes
     nearest = _nearest(counts[:, genes], known.shares[:, genes], types[:, None] == known.types)
     changes = Changes.of(counts, clusters.numpy(), nearest, known)
-    is_new, recurring = departures.judged(changes, clusters, types)
+    is_new, recurring = departures.judged(changes, clusters, types, _is_treated(reader, sample))
     if not is_new.any():
         return none
     of_clusters = torch.full([len(is_new)], NO_TYPE)
@@ -130,6 +130,15 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample) -> Candidates:
     of_clusters[is_new] = _grouped(*(part[is_new] for part in parts))
     of_cells = np.where(is_stranger, of_clusters[clusters], NO_TYPE)
     return Candidates(sample, of_cells, shared, classifier, of_clusters)
+
+
+def _is_treated(reader: CellReader, sample: Sample) -> Tensor:
+    """A mask of the cells with a level of a state covariate that training never saw."""
+    design = reader.layout.design.known[sample.rows]
+    is_new = np.zeros(len(sample.rows), bool)
+    for block in reader.layout.covariates.state_blocks:
+        is_new |= design[:, block].sum(1) == 0
+    return torch.from_numpy(is_new)
 
 
 def _expression(counts: sparse.csr_array, genes: np.ndarray, target: float) -> Tensor:

@@ -51,7 +51,7 @@ class Profiles:
         leaves: Tensor,
         conditions: np.ndarray | int = 0,
     ) -> "Profiles":
-        """From some cells, whose counts of the `genes` come in `chunks`. `conditions` stay apart."""
+        """From some cells, whose counts come in `chunks`. No group mixes `conditions`."""
         groups = _groups(cells, _strata(leaves.numpy(), conditions))
         n_groups = int(groups.max()) + 1
         weights = (cells.log_depth.median() - cells.log_depth).clamp_max(0).exp().numpy()
@@ -63,7 +63,7 @@ class Profiles:
             present, places = groups[part].unique(return_inverse=True)
             weighted = one_hot(places.numpy()) * weights[part]
             sums[present] += torch.from_numpy((weighted @ counts).toarray())
-            squares[present] += torch.from_numpy(weighted.power(2) @ counts.sum(1) ** 2)
+            squares[present] += torch.tensor(weighted.power(2) @ counts.sum(1) ** 2)
         own_leaves = torch.zeros(n_groups, dtype=torch.long).index_copy_(0, groups, leaves)
         return cls(
             [list(names) for names in genes],
@@ -80,9 +80,8 @@ class Profiles:
         cls, dataset: Dataset, rows: np.ndarray, cells: Cells, leaves: Tensor
     ) -> "Profiles":
         """From the cells in the sorted `rows`, in all genes of the data."""
-        covariates = dataset.layout.covariates
-        of_states = [block for block in covariates.blocks if covariates.kept[block].any()]
-        conditions = dataset.layout.design.take(rows).groups(of_states)
+        layout = dataset.layout
+        conditions = layout.design.take(rows).groups(layout.covariates.state_blocks)
         chunks = (counts for _, counts in dataset.all_genes(rows))
         return cls.of(dataset.genes, chunks, cells, leaves, conditions)
 

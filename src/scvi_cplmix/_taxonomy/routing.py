@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,9 +67,9 @@ class Routing:
     temperatures: Tensor
     """Calibrate the probabilities of the cells of each category. They change no label."""
     divisions: list[Division] = field(default_factory=list)
-    shallow_below: float = 0.0
-    depth_power: float = 0.0
-    """Below that log depth, the temperature rises with this power of the shortfall in counts."""
+    log_depths: list[float] = field(default_factory=lambda: [0.0])
+    warming: list[float] = field(default_factory=lambda: [0.0])
+    """At each of the rising `log_depths`, what is added to the log of every temperature."""
 
     def weights(self, of_categories: Tensor) -> Tensor:
         """The arms' probabilities, boosted, and 0 for categories that are not in use."""
@@ -89,8 +90,8 @@ class Routing:
     def probabilities(self, of_categories: Tensor, cells: Cells, n_leaves: int) -> Tensor:
         """Cells by leaves."""
         weights, features = self.weights(of_categories), division_features(cells)
-        shortfall = (self.shallow_below - cells.log_depth).clamp_min(0)
-        temperatures = self.temperatures[weights.argmax(1)] * (self.depth_power * shortfall).exp()
+        warming = np.interp(cells.log_depth.numpy(), self.log_depths, self.warming)
+        temperatures = self.temperatures[weights.argmax(1)] * torch.tensor(warming).float().exp()
         calibrated = (weights.log() / temperatures[:, None]).softmax(1)
         result = torch.zeros(len(weights), n_leaves).index_add_(
             1, self.entries.clamp_min(0), calibrated

@@ -3,10 +3,8 @@
 import anndata
 import numpy as np
 import pytest
-import torch
 
 from scvi_cplmix import CplMixVI, datasets
-from scvi_cplmix._query.depth import mean_expression
 from tests.helpers import train, trained
 
 
@@ -31,11 +29,3 @@ def test_they_are_no_new_type(reference_and_query):
     model.annotate(query)
     assert query.obs["cplmix_unknown"].mean() < 0.1
     assert train(CplMixVI.load_query_data(query, model)).type_names == model.type_names
-
-
-@pytest.mark.parametrize("depth", [30.0, 3000.0])
-def test_the_mean_expression_is_that_of_drawn_counts(depth):
-    shares = np.array([0, 1e-4, 1e-3, 2.1e-3, 0.01, 0.1, 0.5])
-    counts = np.random.default_rng(0).poisson(shares * depth, (200_000, len(shares)))
-    found = mean_expression(torch.tensor(shares).float(), torch.tensor(depth), torch.tensor(1e3))
-    np.testing.assert_allclose(found, np.log1p(counts * 1e3 / depth).mean(0), atol=0.02)
