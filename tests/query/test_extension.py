@@ -78,7 +78,7 @@ def test_a_checkpoint_never_replaces_the_reference(study, tmp_path):
 
 
 def test_steps_sharpen_a_border_between_close_types():
-    adata = datasets.simulate(2400, 300, 3, type_strength=0.8, state_strength=0.6, depth=(300, 900))
+    adata = datasets.simulate(2400, 400, 8, hierarchy=True, type_strength=1.5)
     is_new = (adata.obs["cell_type"] == "type 2").to_numpy()
     third = np.arange(2400) % 3
     reference = trained(adata[(third == 0) & ~is_new].copy())
@@ -88,4 +88,4 @@ def test_steps_sharpen_a_border_between_close_types():
         model = train(CplMixVI.load_query_data(query, reference), n_steps)
         stated = model.get_cell_type_assignments(later, soft=True)[model.type_names[-1]]
         losses.append(np.square(stated - is_new[third == 2]).mean())
-    assert losses[1] < 0.8 * losses[0]
+    assert losses[1] < 0.5 * losses[0]

@@ -7,7 +7,7 @@ import colorcet
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from scvi_cplmix._analysis import copies, embedding, states, type_tree
 from scvi_cplmix._analysis.labels import probabilities
@@ -90,7 +90,7 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
 
 
 def _annotation(
-    fitted: Fitted, reader: CellReader, of_doublets: nn.Module | None, cells: Cells, counts: Tensor
+    fitted: Fitted, reader: CellReader, scorer: doublets.Scorer | None, cells: Cells, counts: Tensor
 ) -> list[Tensor]:
     level = fitted.types.default
     leaves, of_leaves = fitted.leaves_and_probabilities(cells, level)
@@ -112,7 +112,7 @@ def _annotation(
         embedding.of_features(fitted, cells.type_features),
         posterior,
         cells.log_depth,
-        *doublets.judged(of_doublets, cells),
+        *doublets.judged(scorer, cells),
     ]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import permutations
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from scvi_cplmix._data.genes import Genes
 from scvi_cplmix._data.survey import Survey
 from scvi_cplmix._messages import InputError, examples
 
-Orthologs = pd.DataFrame | pd.Series | Mapping[str, str] | None
+Orthologs: TypeAlias = pd.DataFrame | pd.Series | Mapping[str, str] | None
 
 
 def columns_of(reference: Genes, data: Survey, orthologs: Orthologs) -> np.ndarray:

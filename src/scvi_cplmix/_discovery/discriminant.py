@@ -39,8 +39,7 @@ def logistic_regression(features: Tensor, targets: Tensor, n_labels: int) -> tup
     weight = torch.zeros(len(targets), features.shape[1], n_labels, requires_grad=True)
     bias = torch.zeros(len(targets), 1, n_labels, requires_grad=True)
     decay = 1 / (PRIOR_VARIANCE * float((targets >= 0).sum()))
-    groups = [{"params": [weight], "weight_decay": decay}, {"params": [bias]}]
-    optimizer = torch.optim.Adam(groups, LEARNING_RATE, betas=(0.9, 0.98), fused=True)
+    optimizer = ridge_adam(weight, bias, decay, LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, N_STEPS)
     for rows in draws.split(BATCH_SIZE, 1):
         optimizer.zero_grad()
@@ -49,3 +48,12 @@ def logistic_regression(features: Tensor, targets: Tensor, n_labels: int) -> tup
         optimizer.step()
         schedule.step()
     return weight.detach(), bias.detach()
+
+
+def ridge_adam(
+    weight: Tensor, bias: Tensor, decay: float, learning_rate: float
+) -> torch.optim.Adam:
+    """Adam, with a normal prior on the weight alone."""
+    optimizer = torch.optim.Adam([bias], learning_rate, betas=(0.9, 0.98), fused=True)
+    optimizer.add_param_group({"params": [weight], "weight_decay": decay})
+    return optimizer

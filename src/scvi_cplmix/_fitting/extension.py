@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from scvi_cplmix._config import MIN_TYPE_SIZE
+from scvi_cplmix._discovery.discriminant import ridge_adam
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import examples, logger, warn
@@ -70,8 +71,7 @@ def _borders(
     limits = options.max_steps, options.max_epochs and options.max_epochs * steps_per_pass
     n_steps = min(filter(None, limits), default=N_STEPS)
     decay = 1 / (PRIOR_VARIANCE * len(expression))
-    groups = [{"params": [weight], "weight_decay": decay}, {"params": [bias]}]
-    optimizer = torch.optim.Adam(groups, options.plan_kwargs.get("lr", LEARNING_RATE))
+    optimizer = ridge_adam(weight, bias, decay, options.plan_kwargs.get("lr", LEARNING_RATE))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, n_steps)
     chances = (targets / targets.sum(0)).sum(1) + 2 * targets.shape[1] / len(targets)
     for _ in range(n_steps):

@@ -37,6 +37,8 @@ class Changes(NamedTuple):
     """Of their difference."""
     levels: Tensor
     """From 0 to 1: how far the gene lies above the `FLOOR`, and so can show a change."""
+    states: Tensor
+    """How the cluster's profiles differ from the mean of their type."""
 
     @classmethod
     def of(
@@ -67,15 +69,16 @@ class Changes(NamedTuple):
         of_query = (scatter.maximum(sums) + 1) / (totals * observed).square()
         of_profiles = 2 * shares / (known.molecules[:, None] * coverage)
         of_reference = mixture.square() @ of_profiles / expected.square()
-        of_states = mixture @ _within_types((shares + floor).log(), known.types)
+        states, spreads = _within_types((shares + floor).log(), known.types)
+        of_states = mixture @ spreads
         variances = of_query + of_reference + STATE_WEIGHT * of_states
         levels = 1 - 2 * floor / (observed + expected)
-        return cls(observed.log(), expected.log(), variances, levels)
+        return cls(observed.log(), expected.log(), variances, levels, mixture @ states)
 
 
-def _within_types(values: Tensor, types: Tensor) -> Tensor:
-    """For each row, the variance among the rows of its type."""
+def _within_types(values: Tensor, types: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row less the mean of its type, and the variance among the rows of its type."""
     sizes = types.bincount()[:, None]
     residuals = values - group_means(values, types, len(sizes))[types]
     variances = group_means(residuals.square(), types, len(sizes))
-    return (variances * sizes / (sizes - 1).clamp_min(1))[types]
+    return residuals, (variances * sizes / (sizes - 1).clamp_min(1))[types]

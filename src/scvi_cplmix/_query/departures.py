@@ -16,7 +16,7 @@ from scvi_cplmix._query.changes import Changes
 
 N_MARKERS = 20
 USUAL_GENES, FEWEST_GENES = 5000, 300
-BAR = 0.42
+BAR = 0.4
 """By how much a new type's departure exceeds its allowance."""
 LONE_ALLOWANCE = 1.1
 """Where no other type shows what the batch does. It is about what another donor does."""
@@ -27,8 +27,10 @@ OWN_RESPONSE = 0.5
 WITH_STRENGTH = 0.6
 """The allowance that a cluster gets for each unit by which its batch effect exceeds another's."""
 MOST_RESPONSE = 1.5
-"""A cluster may show this many times what recurs in the others."""
-ALIKE = 0.25
+"""A cluster may show this many times what recurs in the others, or what sets its state apart."""
+NEARER = 0.75
+"""A doubtful cluster is new if its way to a new one is this much of that to the reference."""
+ALIKE = 0.3
 """The cosine above which two clusters differ in the query as their types do in the reference."""
 SAME_TYPE = 0.5
 
@@ -56,7 +58,9 @@ def judged(
     folds = changes.observed - changes.expected
     # A new condition may turn on any genes. But its cells keep the markers of their type.
     treated = group_means(is_treated.float(), clusters, len(folds)) > 0.5
-    rest = (folds - recurring).abs().minimum(folds.abs())
+    # The far end of a known state lies beyond its last profile.
+    further = _along(changes.states, folds - recurring)
+    rest = (folds - recurring - further).abs().minimum(folds.abs())
     own = departure(rest.masked_fill(treated[:, None] & (folds > 0), 0), changes.variances)
 
     # Rows are judged, and columns are what they are measured against.
@@ -67,7 +71,18 @@ def judged(
     best_of_type = yardsticks.where(is_rival, torch.inf).amin(1)
     of_others = _median_of_best(yardsticks.where(witnesses, torch.inf), main_types)
     allowance = (of_others + OWN_RESPONSE).nan_to_num(LONE_ALLOWANCE).minimum(best_of_type)
-    return own > allowance.clamp_min(LEAST_ALLOWANCE) + BAR, recurring
+    excess = own - allowance.clamp_min(LEAST_ALLOWANCE)
+    is_new = excess > BAR
+    if is_new.any():
+        to_new = apart(changes.observed, changes.variances, is_new).amin(0)
+        is_new |= (excess > BAR / 2) & (to_new < NEARER * own)
+    return is_new, recurring
+
+
+def apart(log_shares: Tensor, variances: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+    """Some clusters by all: their departures from each other."""
+    pairs = zip(log_shares[rows], variances[rows], strict=True)
+    return torch.stack([departure(log_shares - own, variances + noise) for own, noise in pairs])
 
 
 def _are_alike(changes: Changes) -> Tensor:
@@ -88,8 +103,13 @@ def _recurring(changes: Changes, witnesses: Tensor, types: Tensor) -> Tensor:
     folds, levels = changes.observed - changes.expected, changes.levels
     votes = witnesses / (witnesses.float() @ (types[:, None] == types).float()).clamp_min(1)
     shared = levels * (votes @ (folds * levels)) / (votes @ levels.square() + 0.1)
-    response = (shared * folds).sum(1) / shared.square().sum(1).clamp_min(1e-6)
-    return shared * response.clamp(0, MOST_RESPONSE)[:, None]
+    return _along(shared, folds)
+
+
+def _along(directions: Tensor, folds: Tensor) -> Tensor:
+    """The multiple of each row's direction that comes nearest to its folds."""
+    slopes = (directions * folds).sum(1) / directions.square().sum(1).clamp_min(1e-6)
+    return directions * slopes.clamp(0, MOST_RESPONSE)[:, None]
 
 
 def _median_of_best(values: Tensor, types: Tensor) -> Tensor:

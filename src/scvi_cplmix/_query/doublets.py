@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, normalize
 
 from scvi_cplmix._discovery.discriminant import direction
 from scvi_cplmix._discovery.labels import members
-from scvi_cplmix._features.cells import Cells
+from scvi_cplmix._features.cells import Cells, group_sums
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._features.thinning import kept_by_chance
 from scvi_cplmix._fitted.fitted import Fitted
@@ -18,43 +18,60 @@ from scvi_cplmix._taxonomy.levels import NO_TYPE
 
 MIN_CELLS = 50
 N_SUMS = 4000
-THINNED_SHARE = 0.5
-"""Of the sums, those that keep only the counts of the deeper cell."""
 N_HIDDEN, N_STEPS, BATCH_SIZE, LEARNING_RATE = 128, 150, 256, 0.02
+N_NEAREST = 4
 NOISE = 0.5
 """On the network's input, so that it cannot learn the data's own doublets by heart."""
 PRIOR_LOG_ODDS = -1.8
-MOST_BY_DEPTH = 0.7
-"""A cell's log depth over that of its type and batch is added to the log-odds, up to this."""
+MOST_BY_DEPTH = 0.5
+"""What a cell's depth, against that of its type and batch, can add to the log-odds."""
 LIKELY = 0.5
 
 
+class Scorer(nn.Module):
+    """Its first output is the log-odds of a sum of two cells. The others are those of its types."""
+
+    def __init__(self, centres: Tensor, n_types: int):
+        super().__init__()
+        self.centres = centres
+        self.n_nearest = min(N_NEAREST, len(centres))
+        self.layers = nn.Sequential(
+            nn.Linear(centres.shape[1] + self.n_nearest, N_HIDDEN),
+            nn.GELU(),
+            nn.Linear(N_HIDDEN, 1 + n_types),
+        )
+
+    def inputs(self, cells: Cells) -> Tensor:
+        """The code, and how near it is to the nearest types. A doublet is near two of them."""
+        directions = direction(cells.state_features)
+        nearness = (directions @ self.centres.T).topk(self.n_nearest).values
+        return torch.cat([directions, nearness - nearness.mean(1, keepdim=True)], 1)
+
+
 @seeded(0)
-def fit(fitted: Fitted, reader: CellReader, sample: Sample) -> nn.Module | None:
-    """A network whose first output is the log-odds of a sum. The others are those of its types.
+def fit(fitted: Fitted, reader: CellReader, sample: Sample) -> Scorer | None:
+    """To a sample of the reader's cells.
 
     Too few cells get none. Nor does a panel, whose features are those of single profiles.
     """
     if len(sample.rows) < MIN_CELLS or isinstance(reader, PanelReader):
         return None
     pairs = _pairs(reader.layout.design.take(sample.rows).groups(fitted.schema.covariates.blocks))
-    cells, sums = _inputs(sample.cells), _inputs(_summed(reader, sample, pairs))
-    parents = fitted.groups(sample.cells, fitted.types.default)[pairs].T
-    network = nn.Sequential(
-        nn.Linear(cells.shape[1], N_HIDDEN),
-        nn.GELU(),
-        nn.Linear(N_HIDDEN, 1 + len(fitted.types.names)),
-    )
+    types = fitted.groups(sample.cells, fitted.types.default)
+    present, places = types.unique(return_inverse=True)
+    centres = normalize(group_sums(direction(sample.cells.state_features), places, len(present)))
+    scorer = Scorer(centres, len(fitted.types.names))
+    cells, sums = (scorer.inputs(x) for x in (sample.cells, _summed(reader, sample, pairs)))
     with torch.enable_grad():
-        _train(network, cells, sums, parents)
-    return network.requires_grad_(False)
+        _train(scorer.layers, cells, sums, types[pairs].T)
+    return scorer.requires_grad_(False)
 
 
-def judged(network: nn.Module | None, cells: Cells) -> list[Tensor]:
+def judged(scorer: Scorer | None, cells: Cells) -> list[Tensor]:
     """The log-odds by expression alone, and the two types that a doublet would be of."""
-    if network is None:
+    if scorer is None:
         return [torch.full([cells.n_cells], torch.nan), torch.full((cells.n_cells, 2), NO_TYPE)]
-    output = network(_inputs(cells))
+    output = scorer.layers(scorer.inputs(cells))
     chances, types = output[:, 1:].softmax(1).repeat(1, 1 + (output.shape[1] < 3)).topk(2)
     types %= output.shape[1] - 1
     # Two cells of one type would give it all of the chance, and two types half each.
@@ -65,7 +82,7 @@ def judged(network: nn.Module | None, cells: Cells) -> list[Tensor]:
 def scores(log_odds: np.ndarray, log_depth: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
     """From 0 to 1, with each cell's depth set against that of others in the same `groups`."""
     usual = pd.Series(log_depth).groupby(groups).transform("median").to_numpy()
-    by_depth = (log_depth - usual).clip(-MOST_BY_DEPTH, MOST_BY_DEPTH)
+    by_depth = MOST_BY_DEPTH * (log_depth - usual).clip(-1, 1)
     return torch.from_numpy(log_odds + by_depth + PRIOR_LOG_ODDS).sigmoid().numpy()
 
 
@@ -75,10 +92,6 @@ def named(types: np.ndarray, score: np.ndarray, names: list[str]) -> pd.Categori
     result = np.full(len(score), None)
     result[is_likely] = [f"{names[first]} + {names[second]}" for first, second in types[is_likely]]
     return pd.Categorical(result, pd.Index(sorted(set(result[is_likely])), dtype=str))
-
-
-def _inputs(cells: Cells) -> Tensor:
-    return direction(cells.state_features)
 
 
 def _pairs(batches: np.ndarray) -> np.ndarray:
@@ -92,9 +105,10 @@ def _pairs(batches: np.ndarray) -> np.ndarray:
 
 
 def _summed(reader: CellReader, sample: Sample, pairs: np.ndarray) -> Cells:
+    """At the depth of the deeper cell, so that the network cannot go by depth."""
     rng = np.random.default_rng(0)
     depths = sample.counts.sum(1)[pairs]
-    shares = np.where(rng.random(N_SUMS) < THINNED_SHARE, depths.max(0) / depths.sum(0), 1)
+    shares = depths.max(0) / depths.sum(0)
     counts = kept_by_chance(sample.counts[pairs[0]] + sample.counts[pairs[1]], shares, rng)
     return reader.unsmoothed().cells(sample.rows[pairs[0]], counts)
 

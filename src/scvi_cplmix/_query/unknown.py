@@ -161,18 +161,15 @@ def _clustered(counts: sparse.csr_array, codes: Tensor | None) -> tuple[Tensor, 
 
 def _nearest(counts: sparse.csr_array, shares: Tensor, is_allowed: Tensor) -> np.ndarray:
     """The most probable of each cell's allowed profiles. So a treated cell finds a treated one."""
-    log_likelihood = dense(counts).log1p_() @ normalize(shares, 1).log().T
-    return (log_likelihood - 1e9 * ~is_allowed).argmax(1).numpy()
+    log_likelihood = dense(counts) @ normalize(shares, 1).log().T
+    return log_likelihood.where(is_allowed, -torch.inf).argmax(1).numpy()
 
 
 def _grouped(observed: Tensor, variances: Tensor, sizes: Tensor) -> Tensor:
     """The candidate of each new cluster, numbered by size."""
     groups = torch.zeros(len(observed), dtype=torch.long)
     if len(groups) > 1:
-        apart = [
-            departures.departure(observed - own, GROUPING_ERRORS**2 * (variances + noise))
-            for own, noise in zip(observed, variances, strict=True)
-        ]
-        merges = linkage(torch.stack(apart).double().numpy())
+        apart = departures.apart(observed, GROUPING_ERRORS**2 * variances)
+        merges = linkage(apart.double().numpy())
         groups = torch.from_numpy(hierarchy.fcluster(merges, SAME_CANDIDATE, "distance") - 1).long()
     return groups.bincount(sizes).argsort(descending=True, stable=True).argsort()[groups]

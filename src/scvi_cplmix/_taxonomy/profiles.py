@@ -116,7 +116,7 @@ class Profiles:
     def followed_by(self, more: "Profiles") -> "Profiles":
         """The groups of both, which have the same genes."""
         joined = {name: torch.cat([getattr(x, name) for x in (self, more)]) for name in PER_GROUP}
-        return replace(self, **joined)
+        return Profiles(self.gene_names, **joined)
 
 
 def _strata(leaves: np.ndarray, conditions: np.ndarray | int) -> np.ndarray:
