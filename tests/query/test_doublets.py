@@ -41,7 +41,8 @@ def test_doublets_are_found_and_named_whatever_their_depth(planted):
     single, whole, thinned, deep = np.split(scores > 0.5, N_SINGLE + np.array([0, 30, 60]))
     assert single.mean() < 0.01
     assert not deep.any()
-    assert min(whole.mean(), thinned.mean()) > 0.85
+    assert whole.mean() > 0.9
+    assert thinned.mean() > 0.75  # half of the molecules show less of the smaller cell
     assert (names[N_SINGLE : N_SINGLE + N_PAIRS] == parents).mean() > 0.85
     assert list(names.notna()) == list(scores > 0.5)
 
@@ -55,6 +56,11 @@ def test_doublets_in_the_training_data_are_found_too(planted):
     cells = planted[1].copy()
     scores = scored(trained(cells), cells)[0]
     assert (scores[N_SINGLE : N_SINGLE + N_PAIRS] > 0.5).mean() > 0.85
+
+
+def test_a_sorted_population_has_no_likely_doublet(planted):
+    model, cells = planted[0], planted[1][:N_SINGLE]
+    assert scored(model, cells[model.predict(cells) == "0"])[0].max() <= 0.5
 
 
 def test_too_few_cells_get_no_score(planted):

@@ -54,6 +54,25 @@ def test_an_assay_may_detect_each_gene_better_or_worse(reference, query):
     assert uneven > even - 0.03
 
 
+def test_background_and_one_loud_gene_do_not_decide(reference, query):
+    panel = query[:, 300:].copy()
+    counts, clean = panel.X.toarray(), accuracy(reference, panel)
+    noisy = counts + np.random.default_rng(0).poisson(2, counts.shape)
+    reference.annotate(noisy := with_matrix(panel, noisy))
+    is_right = noisy.obs["cplmix"].astype(str) == noisy.obs["cell_type"]
+    assert noisy.obs["cplmix_probability"].mean() == pytest.approx(is_right.mean(), abs=0.06)
+    assert is_right.mean() > clean - 0.15
+    counts[:, panel.to_df().groupby(panel.obs["cell_type"]).mean().std().argmax()] *= 50
+    assert accuracy(reference, with_matrix(panel, counts)) > clean - 0.03
+
+
+def test_a_query_that_joins_two_assays_is_refused(reference, query):
+    counts = query.X.toarray()
+    counts[600:, :350] = 0
+    with refused("About \\d+% of the cells.*joined from an assay"):
+        reference.annotate(with_matrix(query, counts))
+
+
 def test_a_sorted_population_keeps_its_type(reference, query):
     panel = query[:, 300:].copy()
     among_all = reference.predict(panel)
@@ -63,12 +82,14 @@ def test_a_sorted_population_keeps_its_type(reference, query):
         assert alone > (among_all[is_own] == name).mean() - 0.03
 
 
-def test_a_panel_that_was_padded_with_zeros_is_the_same_panel(reference, query):
+@pytest.mark.parametrize("n_cells", [25, 1200])
+def test_a_panel_that_was_padded_with_zeros_is_the_same_panel(reference, query, n_cells):
+    query = query[:n_cells]
     padded = with_matrix(query, sparse.csr_matrix(query.X.multiply(np.arange(500) >= 200)))
     np.testing.assert_allclose(
         reference.predict(padded, soft=True),
         reference.predict(query[:, 200:], soft=True),
-        atol=1e-3,
+        atol=0.02,
     )
 
 

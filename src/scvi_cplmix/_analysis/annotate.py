@@ -51,7 +51,8 @@ def annotate(fitted: Fitted, reader: CellReader, key: str) -> None:
     candidate[leaves == NO_TYPE] = NO_TYPE
     new_types = [f"new {k}" for k in range(candidate.max(initial=NO_TYPE) + 1)]
     batches = reader.layout.design.groups(fitted.schema.covariates.blocks)
-    doublet_score = doublets.scores(log_odds, log_depth, [types.default.of_cells(leaves), batches])
+    peers = [types.default.of_cells(leaves), batches]
+    doublet_score = doublets.scores(log_odds, parents, log_depth, peers)
     judged = {
         f"{key}_unknown": unknown.is_unknown(candidate, scores[:, 2]),
         f"{key}_candidate": categorical(candidate, new_types),

@@ -20,6 +20,7 @@ def expression(
     fitted: Fitted, reader: CellReader, indices: ArrayLike | None, seed: int
 ) -> pd.DataFrame:
     """One copy of each cell, as cells by genes."""
+    reader.require_model_genes("The augmenter")
 
     def infer(cells: Cells) -> list[Tensor]:
         return [
@@ -35,6 +36,7 @@ def expression(
 
 def beside_cells(fitted: Fitted, reader: CellReader, seed: int) -> tuple[AnnData, AnnData]:
     """The type features of the cells, and of one copy of each."""
+    reader.require_model_genes("The augmenter")
     level = fitted.types.default
 
     def infer(cells: Cells) -> list[Tensor]:
@@ -89,4 +91,4 @@ def agreement(votes: Tensor) -> Tensor:
 def _copies(fitted: Fitted, cells: Cells) -> Cells:
     mixture = fitted.mixture
     copies = mixture.in_chunks(lambda x: mixture.augmenter.sample(x, 1)[0], cells.type_features)
-    return cells._replace(type_features=copies, of_leaves=cells.of_leaves[:, :0])
+    return cells._replace(type_features=copies)

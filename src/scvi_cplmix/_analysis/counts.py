@@ -55,8 +55,8 @@ def normalized(
     index, names, values = predicted(fitted, readers.given, indices, list(typed[is_lacking]), size)
     if n_draws or transform_batch is not None:
         raise InputError(
-            f"Genes such as {examples(names)} are predicted from the reference's profiles, which "
-            "take no `transform_batch` or `n_samples`."
+            f"{examples(names)} come from the reference's profiles, as do all genes of a panel. "
+            "These take no `transform_batch` or `n_samples`."
         )
     if is_lacking.all():
         return index, names, values[:, None]

@@ -30,8 +30,7 @@ def predicted(
         raise InputError(f"The reference has no gene {examples(unknown)}, to predict it from.")
     if not isinstance(reader, PanelReader):
         reader = PanelReader(fitted, reader, SharedGenes.of(profiles, reader.dataset))
-    own = profiles.genes.find(fitted.schema.known_genes)
-    totals = profiles.shares(own[own >= 0]).sum(1, keepdim=True)
+    totals = profiles.shares(fitted.profile_columns).sum(1, keepdim=True)
     shares = profiles.shares(columns) / totals
     in_panel = profiles.shares(reader.shared.known).sum(1, keepdim=True) / totals
 

@@ -60,6 +60,8 @@ def type_report(fitted: Fitted, reader: CellReader, level: Level) -> pd.DataFram
         },
         pd.Index(names, name="type"),
     )
+    if points.is_panel:  # a type's depth then says how many of its genes are on the panel
+        report = report.assign(agreement=np.nan, low_quality=False)
     if batches is None:
         report["largest_batch_share"] = np.nan
     if len(names) == 1:
@@ -73,6 +75,7 @@ def type_report(fitted: Fitted, reader: CellReader, level: Level) -> pd.DataFram
 
 def consensus(fitted: Fitted, reader: CellReader) -> pd.DataFrame:
     """How one arm's types fall among another's."""
+    reader.require_model_genes("`get_consensus`")
     level = fitted.types.default
     rows = connectivity.sample_rows(reader, labels.types_of(fitted, reader, level))
     votes = copies.votes(fitted, reader.collect(rows)[1], level, pooled=True)

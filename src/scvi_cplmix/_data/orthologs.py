@@ -21,8 +21,8 @@ def columns_of(reference: Genes, data: Survey, orthologs: Orthologs) -> np.ndarr
     Of several orthologs of one gene, that which is detected in most cells stands for them.
     """
     table = _as_table(orthologs)
-    in_data = [data.genes.look_up(column) for _, column in table.items()]
-    in_reference = [reference.look_up(column) for _, column in table.items()]
+    in_data = [_places(data.genes, column) for _, column in table.items()]
+    in_reference = [_places(reference, column) for _, column in table.items()]
     readings = [
         pd.DataFrame({"own": in_data[own], "known": in_reference[known]})
         for own, known in permutations(range(table.shape[1]), 2)
@@ -40,6 +40,11 @@ def columns_of(reference: Genes, data: Survey, orthologs: Orthologs) -> np.ndarr
     columns = np.full(len(reference.names), -1)
     columns[pairs["known"]] = pairs["own"]
     return columns
+
+
+def _places(genes: Genes, names: pd.Series) -> np.ndarray:
+    codes, distinct = pd.factorize(names)
+    return np.append(genes.look_up(distinct), -1)[codes]
 
 
 def _as_table(orthologs: Orthologs) -> pd.DataFrame:

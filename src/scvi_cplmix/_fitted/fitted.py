@@ -1,6 +1,7 @@
 """The one value that holds all that a model knows."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from uuid import uuid4
 
 import numpy as np
@@ -151,9 +152,19 @@ class Fitted:
         reader.evidence = None if self.catalogue is None else self.evidence(dataset)
         return reader
 
+    @cached_property
+    def profile_columns(self) -> np.ndarray:
+        """The place of each of the model's genes among those of the profiles."""
+        return self.types.profiles.genes.find(self.schema.known_genes)
+
     def _unmeasured(self, dataset: Dataset) -> np.ndarray:
         columns = dataset.layout.columns
-        is_padded = padded(dataset, columns, self.types.summaries.shares.numpy())
+        is_padded = np.zeros(len(columns), bool)
+        present = columns >= 0
+        n_detected = dataset.layout.survey.n_detected[columns[present]]
+        if not n_detected.all():
+            shares = self.types.profiles.shares(self.profile_columns[present]).numpy()
+            is_padded[present] = padded(n_detected, dataset.n_cells, shares)
         if is_padded.any():
             warn(
                 f"{is_padded.sum():,} of the model's {len(columns):,} genes are zero in all cells, "
@@ -181,7 +192,7 @@ class Fitted:
 
     def of_categories(self, cells: Cells) -> Tensor:
         """Cells by categories: the arms' mean q(c|x), times what genes and other modalities say."""
-        if not len(self.network.rna.gene_classifier.islands):
+        if len(self.network.rna.gene_classifier.islands) < 2:
             return with_evidence(self.mixture.type_probabilities(cells), cells.evidence)
         # The arms' log-odds have a floor, so they need not read a cell that the genes settle.
         best, second = cells.evidence.topk(2).values.T

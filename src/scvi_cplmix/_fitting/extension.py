@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from scvi_cplmix._config import MIN_TYPE_SIZE
 from scvi_cplmix._discovery.discriminant import ridge_adam
 from scvi_cplmix._features.reader import CellReader, Sample
 from scvi_cplmix._fitted.fitted import Fitted
@@ -17,6 +16,8 @@ from scvi_cplmix._query import adaptation, unknown
 from scvi_cplmix._seeding import seeded
 from scvi_cplmix._train.options import Options
 
+FEWEST_CELLS = 10
+"""Of a new type. Smaller candidates are often chance."""
 N_STEPS = 100
 LEARNING_RATE = 0.003
 CELLS_PER_PROFILE, MAX_DRAWN = 30, 3000
@@ -32,7 +33,7 @@ def extended(fitted: Fitted, reader: CellReader, options: Options) -> Fitted:
     era = fitted.network.rna.roll.era + 1
     sample = unknown.sample(reader)
     groups = unknown.find(fitted, reader, sample).of_cells
-    found = np.flatnonzero(np.bincount(groups + 1)[1:] >= MIN_TYPE_SIZE)
+    found = np.flatnonzero(np.bincount(groups + 1)[1:] >= FEWEST_CELLS)
     room = max(fitted.settings.max_types - n_types, 0)
     if len(found) > room:
         warn(f"The model's `max_types` leaves room for {room} of {len(found)} new types.")
@@ -90,7 +91,7 @@ def _drawn(fitted: Fitted, sample: Sample) -> Tensor:
     profiles = fitted.types.profiles
     n_profiles = len(profiles.leaves)
     rows = torch.randperm(n_profiles).repeat(CELLS_PER_PROFILE)[:MAX_DRAWN]
-    shares = profiles.shares(profiles.genes.find(fitted.schema.known_genes))
+    shares = profiles.shares(fitted.profile_columns)
     depth = sample.cells.log_depth[torch.randint(len(sample.rows), [len(rows), 1])].exp()
     noise = torch.distributions.Gamma(3.0, 3.0).sample([len(rows), shares.shape[1]])
     rates = torch.nn.functional.normalize(shares[rows] * noise, 1) * depth

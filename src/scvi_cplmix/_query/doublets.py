@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import torch
+from scipy.special import expit
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, normalize
 
@@ -25,6 +26,8 @@ NOISE = 0.5
 PRIOR_LOG_ODDS = -1.8
 MOST_BY_DEPTH = 0.5
 """What a cell's depth, against that of its type and batch, can add to the log-odds."""
+ONE_TYPE = 0.85
+"""Two cells of one type would give it all of the chance, and two types half each."""
 LIKELY = 0.5
 
 
@@ -74,16 +77,21 @@ def judged(scorer: Scorer | None, cells: Cells) -> list[Tensor]:
     output = scorer.layers(scorer.inputs(cells))
     chances, types = output[:, 1:].softmax(1).repeat(1, 1 + (output.shape[1] < 3)).topk(2)
     types %= output.shape[1] - 1
-    # Two cells of one type would give it all of the chance, and two types half each.
-    types[:, 1] = types[:, 0].where(chances[:, 0] > 0.75, types[:, 1])
+    types[:, 1] = types[:, 0].where(chances[:, 0] > ONE_TYPE, types[:, 1])
     return [output[:, 0], types.sort().values]
 
 
-def scores(log_odds: np.ndarray, log_depth: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
-    """From 0 to 1, with each cell's depth set against that of others in the same `groups`."""
+def scores(
+    log_odds: np.ndarray, types: np.ndarray, log_depth: np.ndarray, groups: list[np.ndarray]
+) -> np.ndarray:
+    """From 0 to 1, with each cell's depth set against that of others in the same `groups`.
+
+    Two cells of one type look much like one typical cell, so they are never `LIKELY`.
+    """
     usual = pd.Series(log_depth).groupby(groups).transform("median").to_numpy()
     by_depth = MOST_BY_DEPTH * (log_depth - usual).clip(-1, 1)
-    return torch.from_numpy(log_odds + by_depth + PRIOR_LOG_ODDS).sigmoid().numpy()
+    chance = expit(log_odds + by_depth + PRIOR_LOG_ODDS)
+    return np.where(types[:, 0] == types[:, 1], LIKELY * chance, chance)
 
 
 def named(types: np.ndarray, score: np.ndarray, names: list[str]) -> pd.Categorical:

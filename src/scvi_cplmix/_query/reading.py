@@ -14,14 +14,15 @@ from scvi_cplmix._config import MIN_GENES
 from scvi_cplmix._data.dataset import Dataset
 from scvi_cplmix._data.genes import MIN_SHARED
 from scvi_cplmix._data.orthologs import Orthologs, columns_of
+from scvi_cplmix._data.padding import padded_cells
 from scvi_cplmix._features.cells import Cells, group_sums
 from scvi_cplmix._features.reader import CellReader
 from scvi_cplmix._fitted.fitted import Fitted
-from scvi_cplmix._messages import InputError, warn
+from scvi_cplmix._messages import InputError, examples, warn
 from scvi_cplmix._query.panel import Panel
 from scvi_cplmix._query.shared_genes import SharedGenes
 
-N_FITTED_CELLS = 3000
+N_FITTED_CELLS, N_CHECKED_CELLS = 3000, 1000
 LEAST_INFORMATION = 0.05
 """The share of the doubt about a cell's type that a panel must remove."""
 
@@ -30,21 +31,37 @@ def reader(
     fitted: Fitted, dataset: Dataset, batch_size: int | None = None, orthologs: Orthologs = None
 ) -> CellReader:
     """The cells of any dataset, as the model sees them."""
+    columns = None
     if orthologs is not None:
-        known = fitted.types.profiles.genes
-        columns = columns_of(known, dataset.layout.survey, orthologs)
-        of_model = np.append(columns, -1)[known.find(fitted.schema.known_genes)]
-        dataset = Dataset(dataset.source, replace(dataset.layout, columns=of_model))
-        shared = SharedGenes.of(fitted.types.profiles, dataset, columns)
-        plain = fitted.reader(dataset, batch_size)
-    else:
-        plain = fitted.reader(dataset, batch_size)
-        if plain.missing is None or plain.missing.float().mean() <= 1 - MIN_SHARED:
-            return plain
-        shared = SharedGenes.of(fitted.types.profiles, dataset)
+        columns = columns_of(fitted.types.profiles.genes, dataset.layout.survey, orthologs)
+        layout = replace(dataset.layout, columns=columns[fitted.profile_columns])
+        dataset = Dataset(dataset.source, layout)
+    plain = fitted.reader(dataset, batch_size)
+    n_missing = 0 if plain.missing is None else int(plain.missing.sum())
+    is_panel = orthologs is not None or n_missing > (1 - MIN_SHARED) * len(fitted.schema.genes)
+    if not is_panel and (fitted.catalogue is None or fitted.started_on(dataset)):
+        return plain
+    shared = SharedGenes.of(fitted.types.profiles, dataset, columns)
+    _require_one_assay(fitted, shared)
+    if not is_panel:
+        return plain
     panel = PanelReader(fitted, plain, shared)
     warn(f"{shared}, and are read as a panel. Check the probabilities of their labels.")
     return panel
+
+
+def _require_one_assay(fitted: Fitted, shared: SharedGenes) -> None:
+    """Zeros that only some cells were filled with would be read as genes that are off."""
+    rows = shared.dataset.shuffled_rows(N_CHECKED_CELLS)
+    shares = fitted.types.profiles.shares(shared.known).numpy()
+    is_padded = padded_cells(shared.counts(rows), shares)
+    if is_padded.any():
+        names = shared.dataset.names[np.sort(rows[is_padded])]
+        raise InputError(
+            f"About {is_padded.mean():.0%} of the cells, such as {examples(names)}, have zeros in "
+            "many genes that every type expresses. They were probably joined from an assay with "
+            "other genes. Pass the cells of each assay by themselves."
+        )
 
 
 def shared_genes(fitted: Fitted, reader: CellReader) -> SharedGenes:

@@ -24,7 +24,8 @@ class SharedGenes(NamedTuple):
         """Matched by name unless `columns` are given, and less those that were filled with 0."""
         columns = dataset.genes.find(profiles.genes) if columns is None else columns
         known = np.flatnonzero(columns >= 0)
-        is_padded = padded(dataset, columns[known], profiles.shares(known).numpy())
+        n_detected = dataset.layout.survey.n_detected[columns[known]]
+        is_padded = padded(n_detected, dataset.n_cells, profiles.shares(known).numpy())
         columns = columns.copy()
         columns[known[is_padded]] = -1
         return cls(dataset, columns)

@@ -67,6 +67,8 @@ class Candidates(NamedTuple):
             counts = self.shared.counts(rows)
             found = self.of_clusters[self.clusters.of(counts)].numpy()
             result[rows] = np.where(np.diff(counts.indptr) > 0, found, NO_TYPE)
+        for rows, counts in reader.dataset.model_genes(others[result[others] != NO_TYPE]):
+            result[rows[~_are_strangers(reader, counts)]] = NO_TYPE
         return result
 
 
@@ -105,7 +107,7 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample) -> Candidates:
     The reference's own cells are never unlike it.
     """
     none = Candidates(sample, np.full(len(sample.rows), NO_TYPE))
-    is_stranger = (fitted.network.rna.roll.look_up(marks_of(sample.counts)) == NEW).numpy()
+    is_stranger = _are_strangers(reader, sample.counts)
     if is_stranger.sum() < MIN_TYPE_SIZE:
         return none
     shared = shared_genes(fitted, reader)
@@ -116,9 +118,10 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample) -> Candidates:
     profiles = fitted.types.profiles
     type_of_leaves = fitted.types.type_of_leaves()
     types = type_of_leaves[fitted.leaves(sample.cells)]
-    known = Known(
-        profiles.shares(shared.known), profiles.molecules, type_of_leaves[profiles.leaves]
-    )
+    shares = profiles.shares(shared.known)
+    if isinstance(reader, PanelReader):  # its genes' efficiencies would explain a foreign tissue
+        shares += reader.panel.background
+    known = Known(shares, profiles.molecules, type_of_leaves[profiles.leaves])
     genes = classifier.genes
     nearest = _nearest(counts[:, genes], known.shares[:, genes], types[:, None] == known.types)
     changes = Changes.of(counts, clusters.numpy(), nearest, known)
@@ -130,6 +133,10 @@ def find(fitted: Fitted, reader: CellReader, sample: Sample) -> Candidates:
     of_clusters[is_new] = _grouped(*(part[is_new] for part in parts))
     of_cells = np.where(is_stranger, of_clusters[clusters], NO_TYPE)
     return Candidates(sample, of_cells, shared, classifier, of_clusters)
+
+
+def _are_strangers(reader: CellReader, counts: sparse.csr_array) -> np.ndarray:
+    return (reader.rna.roll.look_up(marks_of(counts)) == NEW).numpy()
 
 
 def _is_treated(reader: CellReader, sample: Sample) -> Tensor:
