@@ -3,6 +3,8 @@
 Nothing that the reference has learned is changed, and no border applies to its own cells.
 """
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,12 +16,15 @@ from scvi_cplmix._fitted.fitted import Fitted
 from scvi_cplmix._messages import examples, logger, warn
 from scvi_cplmix._query import adaptation, unknown
 from scvi_cplmix._seeding import seeded
+from scvi_cplmix._taxonomy.profiles import OVERDISPERSION
 from scvi_cplmix._train.options import Options
 
 FEWEST_CELLS = 10
 """Of a new type. Smaller candidates are often chance."""
 N_STEPS = 100
 LEARNING_RATE = 0.003
+FIRST_LOG_ODDS = 10.0
+"""At the start, from the one mean to the other."""
 CELLS_PER_PROFILE, MAX_DRAWN = 30, 3000
 PRIOR_VARIANCE = 0.05
 """Of a gene's weight in a border."""
@@ -61,19 +66,16 @@ def _borders(
     )
     mean = expression.mean(0)
     expression -= mean
-    # The start is the line between the means, with the border halfway.
-    own, others = (x.T @ expression / x.sum(0)[:, None] for x in (targets, 1 - targets))
-    weight = (10 * (own - others) / (own - others).square().sum(1, keepdim=True)).T
-    bias = -((own + others).T * weight).sum(0) / 2
-    weight, bias = weight.contiguous().requires_grad_(), bias.requires_grad_()
+    weight, bias = (part.requires_grad_() for part in _halfway(expression, targets))
 
     batch_size = min(options.batch_size or fitted.settings.recipe.batch_size, len(is_member))
-    steps_per_pass = -(-len(is_member) // batch_size)
+    steps_per_pass = math.ceil(len(is_member) / batch_size)
     limits = options.max_steps, options.max_epochs and options.max_epochs * steps_per_pass
     n_steps = min(filter(None, limits), default=N_STEPS)
     decay = 1 / (PRIOR_VARIANCE * len(expression))
     optimizer = ridge_adam(weight, bias, decay, options.plan_kwargs.get("lr", LEARNING_RATE))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, n_steps)
+    # A third of the draws are of the new types, however rare these are.
     chances = (targets / targets.sum(0)).sum(1) + 2 * targets.shape[1] / len(targets)
     for _ in range(n_steps):
         rows = torch.multinomial(chances, batch_size, replacement=True)
@@ -86,6 +88,13 @@ def _borders(
     return weight.detach(), (bias - mean @ weight).detach()
 
 
+def _halfway(expression: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Borders that lie halfway between each new type's mean and that of all other cells."""
+    own, others = (expression.T @ x / x.sum(0) for x in (targets, 1 - targets))
+    weight = FIRST_LOG_ODDS * (own - others) / (own - others).square().sum(0)
+    return weight, -((own + others) * weight).sum(0) / 2
+
+
 def _drawn(fitted: Fitted, sample: Sample) -> Tensor:
     """The expression of made-up cells of the reference. The query may lack some of its types."""
     profiles = fitted.types.profiles
@@ -93,6 +102,8 @@ def _drawn(fitted: Fitted, sample: Sample) -> Tensor:
     rows = torch.randperm(n_profiles).repeat(CELLS_PER_PROFILE)[:MAX_DRAWN]
     shares = profiles.shares(fitted.profile_columns)
     depth = sample.cells.log_depth[torch.randint(len(sample.rows), [len(rows), 1])].exp()
-    noise = torch.distributions.Gamma(3.0, 3.0).sample([len(rows), shares.shape[1]])
+    noise = torch.distributions.Gamma(1 / OVERDISPERSION, 1 / OVERDISPERSION).sample(
+        [len(rows), shares.shape[1]]
+    )
     rates = torch.nn.functional.normalize(shares[rows] * noise, 1) * depth
     return fitted.projection.expression(torch.poisson(rates))

@@ -75,10 +75,10 @@ def judged(scorer: Scorer | None, cells: Cells) -> list[Tensor]:
     if scorer is None:
         return [torch.full([cells.n_cells], torch.nan), torch.full((cells.n_cells, 2), NO_TYPE)]
     output = scorer.layers(scorer.inputs(cells))
-    chances, types = output[:, 1:].softmax(1).repeat(1, 1 + (output.shape[1] < 3)).topk(2)
-    types %= output.shape[1] - 1
-    types[:, 1] = types[:, 0].where(chances[:, 0] > ONE_TYPE, types[:, 1])
-    return [output[:, 0], types.sort().values]
+    chances = output[:, 1:].softmax(1)
+    most, first = chances.max(1)
+    second = chances.scatter(1, first[:, None], 0).argmax(1).where(most <= ONE_TYPE, first)
+    return [output[:, 0], torch.stack([first, second], 1).sort().values]
 
 
 def scores(
