@@ -44,7 +44,8 @@ def test_a_panel_is_labelled_as_by_a_regression_on_its_genes(cells, reference, q
         reference.annotate(panel)
     is_right = panel.obs["cplmix"].astype(str) == panel.obs["cell_type"]
     assert is_right.mean() > peer.score(log_normalised(panel, 100).X, panel.obs["cell_type"]) - 0.02
-    assert panel.obs["cplmix_probability"].mean() == pytest.approx(is_right.mean(), abs=0.06)
+    # With a few weak genes, one half can hardly confirm the other, so the error is towards doubt.
+    assert -0.08 < panel.obs["cplmix_probability"].mean() - is_right.mean() < 0.04
     assert panel.obs["cplmix_unknown"].mean() < 0.03
 
 

@@ -24,7 +24,7 @@ TRUST = 0.7
 """Two halves of the genes share some of their errors, so their agreement overstates them."""
 LOG_SCALES, USUAL_LOG_SCALE = (-8.0, 1.0), -0.5
 """The usual one weighs as much as one cell."""
-DOMINANT_SHARE, DOMINANT_GENES = 0.03, 2
+DOMINANT_SHARE, DOMINANT_GENES = 0.03, 3
 """A gene counts half if it has this share of the counts, and as many as so many mean genes."""
 BACKGROUNDS, ROUGH_SCALE = (0, 0.003, 0.01, 0.03, 0.1, 0.3, 1), 0.3
 """Over a gene's mean signal."""
