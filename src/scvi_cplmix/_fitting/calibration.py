@@ -76,7 +76,8 @@ def calibrated(routing: Routing, mixture: Mixture, trial: Trial) -> Routing:
     pinned = torch.from_numpy(partition.pinned)[places]
     successes = (rates[before] * (again == before)).where(pinned < 0, again == pinned)
     usual = float(trial.cells.log_depth.quantile(SHALLOW_SHARE))
-    return _warmed(routing, of_copies, successes, copies.log_depth, usual)
+    log_depth = copies.log_depth.clamp_min(0)  # a copy may have lost all of its counts
+    return _warmed(routing, of_copies, successes, log_depth, usual)
 
 
 def _warmed(
