@@ -6,6 +6,8 @@ from torch.nn.functional import cross_entropy, normalize
 
 from scvi_cplmix._features.cells import group_means
 
+SHORTEST = 0.1
+"""A shorter code is not stretched, since its direction is rounding error."""
 N_STEPS, BATCH_SIZE, LEARNING_RATE = 200, 256, 0.05
 PRIOR_VARIANCE = 0.3
 """Of each weight of a logistic regression, on features of unit variance."""
@@ -15,7 +17,7 @@ BALANCE = 0.5
 
 def direction(type_features: Tensor) -> Tensor:
     """Cells at one length. Shallow cells lie nearer the origin, whatever their type."""
-    return normalize(type_features, dim=-1) * type_features.shape[-1] ** 0.5
+    return normalize(type_features, dim=-1, eps=SHORTEST) * type_features.shape[-1] ** 0.5
 
 
 def linear_discriminant(
