@@ -32,8 +32,8 @@ def test_a_batch_without_labels_takes_those_of_the_other():
     assert (model.predict() == adata.obs["cell_type"]).mean() > 0.99
 
 
-@pytest.mark.parametrize("share", [1, 0.1])
-def test_the_probability_is_the_chance_of_being_right(share):
+@pytest.mark.parametrize(("share", "least_accuracy"), [(1, 0.5), (0.1, 0.4)])
+def test_the_probability_is_the_chance_of_being_right(share, least_accuracy):
     depth = 200 / share, 400 / share
     adata = datasets.simulate(3000, 200, 4, type_strength=0.4, depth=depth)
     model, query = (
@@ -44,7 +44,7 @@ def test_the_probability_is_the_chance_of_being_right(share):
     model.annotate(query)
     is_right = query.obs["cplmix"].astype(str) == query.obs["cell_type"]
     stated = query.obs["cplmix_probability"]
-    assert 0.4 < is_right.mean() < 0.9
+    assert least_accuracy < is_right.mean() < 0.9
     for half in (stated < stated.median(), stated >= stated.median()):
         assert stated[half].mean() == pytest.approx(is_right[half].mean(), abs=0.07)
 
